@@ -1,0 +1,441 @@
+"""Symbolic integers: sizes that are known only at run time, and indices inside kernels.
+
+A `Dim` is a polynomial with integer coefficients over atoms, in a canonical form, so that equal
+forms mean equal values. Arithmetic whose result is a constant gives a plain `int`.
+
+There is no remainder atom: `a % b` is `a - b * (a // b)`. That is why splitting a flat index into
+axes and joining it again cancels with no rule of its own.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from numbers import Integral
+from typing import Any, TypeAlias, overload
+
+from sdgraph.base.errors import ShapeError
+
+#: The value of each symbol, by name.
+Sizes: TypeAlias = Mapping[str, int]
+
+
+class Atom(str):
+    """An indivisible factor of a `Dim`. Its text is its identity, and gives the canonical order."""
+
+    #: Whether the value differs between the invocations of a kernel.
+    varies = False
+    nonnegative = True
+    operands: tuple[Size, ...] = ()
+
+    def evaluate(self, sizes: Sizes) -> int:
+        """The value, given the values of the symbols."""
+        raise TypeError(f"{self.describe()} has no value on the host")
+
+    def bounds(self) -> tuple[Size | None, Size | None]:
+        """Inclusive bounds that do not vary, or None where there is none."""
+        return (None, None) if self.varies else (Dim.of(self), Dim.of(self))
+
+    def describe(self) -> str:
+        """The text that people see."""
+        return str.__str__(self)
+
+
+class Symbol(Atom):
+    """A named size, never negative. `owner` is the graph that declared it."""
+
+    name: str
+    owner: Callable[[], Any]
+
+    def __new__(cls, name: str, owner: object = None) -> Symbol:
+        self = super().__new__(cls, f"${name!r}")
+        self.name = name
+        self.owner = (lambda: None) if owner is None else weakref.ref(owner)
+        return self
+
+    def evaluate(self, sizes: Sizes) -> int:
+        return sizes[self.name]
+
+    def describe(self) -> str:
+        return self.name
+
+
+class Quotient(Atom):
+    """`numerator // denominator`, rounded down, for a positive denominator."""
+
+    def __new__(cls, numerator: Size, denominator: Size) -> Quotient:
+        self = super().__new__(cls, f"({_key(numerator)})//({_key(denominator)})")
+        self.operands = (numerator, denominator)
+        self.varies = varies(numerator) or varies(denominator)
+        self.nonnegative = is_nonnegative(numerator)
+        return self
+
+    def evaluate(self, sizes: Sizes) -> int:
+        numerator, denominator = (evaluate(operand, sizes) for operand in self.operands)
+        return numerator // denominator if denominator else 0  # only an empty array divides by 0
+
+    def bounds(self) -> tuple[Size | None, Size | None]:
+        numerator, denominator = self.operands
+        if not self.varies or varies(denominator):
+            return super().bounds()
+        low, high = (_bound(numerator, upper) for upper in (False, True))
+        return (
+            None if low is None else low // denominator,
+            None if high is None else high // denominator,
+        )
+
+    def describe(self) -> str:
+        texts = [str(operand) for operand in self.operands]
+        return "(" + " // ".join(f"({text})" if " " in text else text for text in texts) + ")"
+
+
+class Ramp(Atom):
+    """`max(operand, 0)`, from which every minimum and maximum is made."""
+
+    def __new__(cls, operand: Dim) -> Ramp:
+        self = super().__new__(cls, f"ramp({_key(operand)})")
+        self.operands = (operand,)
+        self.varies = varies(operand)
+        return self
+
+    def evaluate(self, sizes: Sizes) -> int:
+        return max(evaluate(self.operands[0], sizes), 0)
+
+    def bounds(self) -> tuple[Size | None, Size | None]:
+        return (0, None) if self.varies else super().bounds()
+
+    def describe(self) -> str:
+        return f"max({self.operands[0]}, 0)"
+
+
+class Dim:
+    """A size that depends on the feeds, such as `batch` or `2 * height - 1`.
+
+    It takes integer arithmetic, and may stand in a shape or as a scalar operand. `==` compares
+    forms; `<` and its kin answer only what holds for every size, and raise otherwise.
+    """
+
+    __array_ufunc__ = None
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+
+    @staticmethod
+    def of(atom: Atom) -> Dim:
+        """The polynomial that is just `atom`."""
+        return Dim({(atom,): 1})
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(frozenset(self.terms.items()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self.terms == other.terms if isinstance(other, Dim) else NotImplemented
+
+    def __repr__(self) -> str:
+        text = format_terms(self, lambda atom: atom.describe())
+        return text[1:-1] if isinstance(self.atom, Quotient) else text
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this is, if it is no more than one."""
+        (monomial, coefficient), *others = self.terms.items()
+        return monomial[0] if not others and coefficient == 1 and len(monomial) == 1 else None
+
+    def _combine(self, other: Any, exact: Callable[..., Size], inexact: Callable[..., Any]) -> Any:
+        if isinstance(other, int | Dim):
+            return exact(self, other)
+        if isinstance(other, Integral):
+            return exact(self, int(other))
+        return inexact(self._as_variable(), other) if isinstance(other, float) else NotImplemented
+
+    def _as_variable(self) -> Any:
+        graph = owner(self)
+        if graph is None:
+            raise ShapeError(f"the size {self} belongs to no graph, so it has no float value")
+        return graph.literal(self, "float32")
+
+    @overload
+    def __add__(self, other: Size) -> Size: ...
+    @overload
+    def __add__(self, other: float) -> Any: ...
+    def __add__(self, other: Any) -> Any:
+        return self._combine(other, _add, operator.add)
+
+    @overload
+    def __mul__(self, other: Size) -> Size: ...
+    @overload
+    def __mul__(self, other: float) -> Any: ...
+    def __mul__(self, other: Any) -> Any:
+        return self._combine(other, _multiply, operator.mul)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return _multiply(self, -1)
+
+    def __sub__(self, other: Size) -> Size:
+        return self._combine(other, lambda a, b: _add(a, -b), operator.sub)  # type: ignore[no-any-return]
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return self._combine(other, _floor_divide, operator.floordiv)  # type: ignore[no-any-return]
+
+    def __rfloordiv__(self, other: int) -> Size:
+        return _floor_divide(operator.index(other), self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - other * (self // other)
+
+    def __rmod__(self, other: int) -> Size:
+        return other - self * (other // self)
+
+    def __truediv__(self, other: Any) -> Any:
+        return self._as_variable() / other if isinstance(other, float | Size) else NotImplemented
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / self._as_variable()
+
+    def __pow__(self, other: Any) -> Any:
+        if isinstance(other, int) and other >= 0:
+            return math.prod([self] * other)
+        return self._as_variable() ** other
+
+    def _at_least(self, other: Any, sign: int, margin: int) -> bool:
+        if not isinstance(other, Integral | Dim):
+            return NotImplemented  # type: ignore[no-any-return]
+        difference = sign * (self - other) - margin  # type: ignore[operator]
+        if is_nonnegative(difference) or is_nonnegative(-difference - 1):
+            return is_nonnegative(difference)
+        raise ShapeError(f"the order of {self} and {other} is not known until the graph is fed")
+
+    def __ge__(self, other: Size) -> bool:
+        return self._at_least(other, 1, 0)
+
+    def __gt__(self, other: Size) -> bool:
+        return self._at_least(other, 1, 1)
+
+    def __le__(self, other: Size) -> bool:
+        return self._at_least(other, -1, 0)
+
+    def __lt__(self, other: Size) -> bool:
+        return self._at_least(other, -1, 1)
+
+
+Size: TypeAlias = int | Dim
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+def symbol(name: str, owner: object = None) -> Dim:
+    """The size called `name`."""
+    return Dim.of(Symbol(name, owner))
+
+
+def terms(size: Size) -> dict[Monomial, int]:
+    """The coefficient of each product of atoms; the constant's product is empty."""
+    return size.terms if isinstance(size, Dim) else {(): size} if size else {}
+
+
+def from_terms(terms: dict[Monomial, int]) -> Size:
+    """The inverse of `terms`."""
+    terms = {monomial: value for monomial, value in terms.items() if value}
+    return Dim(terms) if any(terms) else terms.get((), 0)
+
+
+def format_terms(size: Size, name: Callable[[Atom], str]) -> str:
+    """`size` as a sum of products, in a syntax that Python and WGSL share."""
+    text = ""
+    ordered = sorted(terms(size).items(), key=lambda term: (term[1] < 0, not term[0], term[0]))
+    for monomial, value in ordered:
+        factors = [str(abs(value))] if abs(value) != 1 or not monomial else []
+        text += (" - " if value < 0 else " + ") + " * ".join(factors + [name(a) for a in monomial])
+    return "-" + text[3:] if text.startswith(" - ") else text[3:] or "0"
+
+
+def evaluate(size: Size, sizes: Sizes) -> int:
+    """The value of `size`, given the values of its symbols."""
+    if not isinstance(size, Dim):
+        return size
+    return sum(
+        value * math.prod(atom.evaluate(sizes) for atom in monomial)
+        for monomial, value in size.terms.items()
+    )
+
+
+def symbols(size: Size) -> Iterator[Symbol]:
+    """The symbols in `size`, with repeats."""
+    for monomial in terms(size):
+        for atom in monomial:
+            if isinstance(atom, Symbol):
+                yield atom
+            for operand in atom.operands:
+                yield from symbols(operand)
+
+
+def owner(size: Size) -> Any:
+    """The graph that declared the symbols of `size`, or None."""
+    return next((found.owner() for found in symbols(size)), None)
+
+
+def varies(size: Size) -> bool:
+    """Whether `size` differs between the invocations of a kernel."""
+    return any(atom.varies for monomial in terms(size) for atom in monomial)
+
+
+def maximum(a: Size, b: Size) -> Size:
+    """The greater of two sizes."""
+    difference = a - b
+    if is_nonnegative(difference):
+        return a
+    if not isinstance(difference, Dim) or is_nonnegative(-difference):
+        return b
+    if difference.terms[max(difference.terms)] < 0:  # one sign only, to keep the form canonical
+        return maximum(b, a)
+    return b + Dim.of(Ramp(difference))
+
+
+def minimum(a: Size, b: Size) -> Size:
+    """The lesser of two sizes."""
+    return a + b - maximum(a, b)
+
+
+def ceil_divide(a: Size, b: Size) -> Size:
+    """`a / b`, rounded up."""
+    return (a + b - 1) // b
+
+
+def is_nonnegative(size: Size) -> bool:
+    """Whether `size >= 0` can be proved. False means only that no proof was found."""
+    if not isinstance(size, Dim):
+        return size >= 0
+    if all(
+        value > 0 and all(atom.nonnegative for atom in monomial)
+        for monomial, value in size.terms.items()
+    ):
+        return True
+    for monomial, value in sorted(size.terms.items(), key=lambda term: term[1]):
+        if len(monomial) == 1 and isinstance(monomial[0], Ramp):
+            # A ramp is at least each of its two branches, and equal to one of them.
+            rest = size - Dim({monomial: value})
+            branches = (rest, rest + value * monomial[0].operands[0])
+            return (all if value < 0 else any)(map(is_nonnegative, branches))
+    low = _bound(size, upper=False) if varies(size) else None
+    return low is not None and is_nonnegative(low)
+
+
+def _key(size: Size) -> str:
+    return format_terms(size, str.__str__)
+
+
+def _bound(size: Size, upper: bool) -> Size | None:
+    total: Size = 0
+    for monomial, value in terms(size).items():
+        term: Size = value
+        mixed = len(monomial) > 1 and any(atom.varies for atom in monomial)
+        for atom in monomial:
+            bound = atom.bounds()[upper == (value > 0)]
+            if bound is None or (mixed and not atom.nonnegative):
+                return None
+            term = term * bound
+        total = total + term
+    return total
+
+
+def _add(a: Size, b: Size) -> Size:
+    total = dict(terms(a))
+    for monomial, value in terms(b).items():
+        total[monomial] = total.get(monomial, 0) + value
+    return from_terms(total)
+
+
+def _multiply(a: Size, b: Size) -> Size:
+    product: dict[Monomial, int] = {}
+    for left, left_value in terms(a).items():
+        for right, right_value in terms(b).items():
+            monomial = tuple(sorted(left + right)) if left and right else left or right
+            product[monomial] = product.get(monomial, 0) + left_value * right_value
+    return from_terms(product)
+
+
+def _floor_divide(a: Size, b: Size) -> Size:
+    if isinstance(b, int) and (isinstance(a, int) or b == 0):
+        return (a if isinstance(a, int) else 1) // b
+    if all(value < 0 for value in terms(b).values()):
+        return _floor_divide(-a, -b)
+    if b == 1:
+        return a
+    quotient, rest = _long_divide(a, b)
+    if _is_below(rest, b):
+        return quotient
+    if rest == -1:
+        return quotient - 1
+    if len(terms(b)) > 1:
+        return Dim.of(Quotient(a, b))
+    # (factor * high + low) // (factor * c) is high // c, when low is less than the factor.
+    for factor in _common_factors(rest, b):
+        high, low = _long_divide(rest, factor)
+        if _is_below(low, factor):
+            return quotient + high // _long_divide(b, factor)[0]
+    constant = terms(rest).get((), 0)
+    inner = rest - constant
+    if isinstance(inner, Dim) and isinstance(inner.atom, Quotient):
+        numerator, denominator = inner.atom.operands
+        if len(terms(denominator)) == 1:
+            return quotient + (numerator + constant * denominator) // (denominator * b)
+    return quotient + Dim.of(Quotient(rest, b))
+
+
+def _is_below(size: Size, limit: Size) -> bool:
+    return size == 0 or (is_nonnegative(size) and is_nonnegative(limit - 1 - size))
+
+
+def _long_divide(a: Size, b: Size) -> tuple[Size, Size]:
+    """A quotient and a rest with `a == quotient * b + rest`, moving all it can to the quotient."""
+
+    def leading(size: Size) -> tuple[Monomial, int]:
+        return max(terms(size).items(), key=lambda term: (len(term[0]), term[0]))
+
+    divisor, scale = leading(b)
+    quotient: Size = 0
+    rest: Size = 0
+    while a != 0:
+        monomial, value = leading(a)
+        left = _without(monomial, divisor)
+        if left is not None and (value % scale == 0 or not monomial) and value // scale:
+            step = from_terms({left: value // scale})
+            quotient, a = quotient + step, a - step * b
+        else:
+            step = from_terms({monomial: value})
+            rest, a = rest + step, a - step
+    return quotient, rest
+
+
+def _without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
+    left = list(monomial)
+    for atom in divisor:
+        if atom not in left:
+            return None
+        left.remove(atom)
+    return tuple(left)
+
+
+def _common_factors(a: Size, b: Size) -> list[Size]:
+    """What each term of `a` shares with the single term `b`, largest first."""
+    ((divisor, scale),) = terms(b).items()
+    factors = {
+        (tuple(sorted((Counter(monomial) & Counter(divisor)).elements())), math.gcd(value, scale))
+        for monomial, value in terms(a).items()
+        if monomial
+    } - {((), 1)}
+    ordered = sorted(factors, key=lambda factor: (len(factor[0]), factor[1], factor[0]))
+    return [from_terms({monomial: value}) for monomial, value in reversed(ordered)]
