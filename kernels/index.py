@@ -1,0 +1,110 @@
+"""Index algebra: positions in arrays, as polynomials over a shader's variables.
+
+An index is a `Dim` whose atoms include `Counter`s. Their ranges are known, which is what lets a
+chain of reshapes and transposes collapse to one address with few divisions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sdgraph.base.dims import Atom, Dim, Size, Sizes
+from sdgraph.base.shapes import Shape, size_of
+
+Index = tuple[Size, ...]
+
+
+class Counter(Atom):
+    """An `i32` of the shader that lies in `[0, extent)` wherever its value matters."""
+
+    varies = True
+    name: str
+    extent: Size
+
+    def __new__(cls, name: str, extent: Size) -> Counter:
+        self = super().__new__(cls, f"#{name}<{extent}")
+        self.name, self.extent = name, extent
+        return self
+
+    def bounds(self) -> tuple[Size | None, Size | None]:
+        return 0, self.extent - 1
+
+    def describe(self) -> str:
+        return self.name
+
+
+class Setting(Atom):
+    """A number that a schedule chose, and that the shader reads from its uniform."""
+
+    value: int
+
+    def __new__(cls, name: str, value: int) -> Setting:
+        self = super().__new__(cls, f"@{name}")
+        self.value = value
+        return self
+
+    def evaluate(self, sizes: Sizes) -> int:
+        return self.value
+
+
+def counter(name: str, extent: Size) -> Size:
+    """The index held by the shader's variable `name`."""
+    return 0 if extent == 1 else Dim.of(Counter(name, extent))
+
+
+def setting(name: str, value: int) -> Dim:
+    """`value`, kept out of the shader's text so that changing it compiles nothing."""
+    return Dim.of(Setting(name, value))
+
+
+def flatten(index: Sequence[Size], shape: Shape) -> Size:
+    """The row-major address of `index`."""
+    address: Size = 0
+    for position, size in zip(index, shape, strict=True):
+        address = address * size + position
+    return address
+
+
+def unflatten(address: Size, shape: Shape) -> Index:
+    """The index at a row-major address."""
+    if 0 in shape:
+        return (0,) * len(shape)
+    index: list[Size] = []
+    outer: Size = 0
+    for axis, size in enumerate(shape):
+        through = outer if size == 1 else address // size_of(shape[axis + 1 :])
+        index.append(through - outer * size)
+        outer = through
+    return tuple(index)
+
+
+def reshape_index(index: Index, shape: Shape, target: Shape) -> Index:
+    """The index into `target` of the element that has `index` in `shape`.
+
+    Runs of axes with equal sizes are mapped apart, so that an axis which the reshape leaves alone
+    keeps its index as it is.
+    """
+    result: list[Size] = []
+    start = 0
+    for stop in range(1, len(shape)):
+        size = size_of(shape[start:stop])
+        for end in range(len(result) + 1, len(target)):
+            if size_of(target[len(result) : end]) == size:
+                address = flatten(index[start:stop], shape[start:stop])
+                result += unflatten(address, target[len(result) : end])
+                start = stop
+                break
+    return (*result, *unflatten(flatten(index[start:], shape[start:]), target[len(result) :]))
+
+
+def broadcast_index(index: Index, shape: Shape) -> Index:
+    """The index into an operand of `shape` that broadcasting pairs with `index`."""
+    own = index[len(index) - len(shape) :]
+    return tuple(0 if size == 1 else position for position, size in zip(own, shape, strict=True))
+
+
+def broadcast_repeat(shape: Shape, target: Shape) -> Size | None:
+    """How often each element repeats, if broadcasting `shape` only adds trailing axes."""
+    padded = (1,) * (len(target) - len(shape)) + shape
+    kept = max((axis + 1 for axis, size in enumerate(padded) if size != 1), default=0)
+    return size_of(target[kept:]) if padded[:kept] == target[:kept] else None

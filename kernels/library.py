@@ -1,0 +1,94 @@
+"""Named WGSL functions, which a shader gets by mentioning them.
+
+Drivers compile shaders as if NaN and infinity did not exist: `x != x` is false and `max` drops a
+NaN. So the functions here test a float's bits, and choose with `select`.
+"""
+
+import re
+import textwrap
+
+_FUNCTIONS: dict[str, str] = {}
+_CALL = re.compile(r"\b(\w+)\(")
+_DEFINITION = re.compile(r"^(?://.*\n)*fn (\w+)\((?:.*\}$|(?s:.*?)^\})", re.MULTILINE)
+
+
+def define(source: str) -> None:
+    """Make the functions in `source` available to every generated shader."""
+    for match in _DEFINITION.finditer(textwrap.dedent(source)):
+        if _FUNCTIONS.setdefault(match[1], match[0]) != match[0]:
+            raise ValueError(f"the WGSL function {match[1]} is already defined")
+
+
+def used_by(source: str) -> list[str]:
+    """The definitions of the functions that `source` calls, directly or not."""
+    found: dict[str, str] = {}
+    pending = [source]
+    while pending:
+        for name in _CALL.findall(pending.pop()):
+            if name in _FUNCTIONS and name not in found:
+                found[name] = _FUNCTIONS[name]
+                pending.append(found[name])
+    return list(reversed(found.values()))
+
+
+define("""
+    fn magnitude_bits(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
+    fn is_nan(x: f32) -> bool { return magnitude_bits(x) > 0x7f800000u; }
+    fn is_inf(x: f32) -> bool { return magnitude_bits(x) == 0x7f800000u; }
+    fn is_finite(x: f32) -> bool { return magnitude_bits(x) < 0x7f800000u; }
+    fn sign_bit(x: f32) -> bool { return bitcast<i32>(x) < 0; }
+    fn ordered(a: f32, b: f32) -> bool { return !is_nan(a) & !is_nan(b); }
+    fn nan() -> f32 { return opaque(0x7fc00000u); }
+    fn infinity() -> f32 { return opaque(0x7f800000u); }
+    fn max_f32(a: f32, b: f32) -> f32 { return select(nan(), max(a, b), ordered(a, b)); }
+    fn min_f32(a: f32, b: f32) -> f32 { return select(nan(), min(a, b), ordered(a, b)); }
+
+    // The value of x, which the driver cannot tell to be x. It would fold x - x to 0, even for NaN.
+    fn disguise(x: f32) -> f32 { return opaque(bitcast<u32>(x)); }
+
+    fn copy_sign(magnitude: f32, sign: f32) -> f32 {
+        return bitcast<f32>(magnitude_bits(magnitude) | (bitcast<u32>(sign) & 0x80000000u));
+    }
+
+    // For b > 0. Some drivers divide negative numbers wrongly, so none is divided.
+    fn floor_divide_index(a: i32, b: i32) -> i32 {
+        let sign = a >> 31u;
+        return ((a ^ sign) / b) ^ sign;
+    }
+
+    // To the nearest float16, ties to even. WGSL leaves the rounding of its own conversions open.
+    fn round_f16(x: f32) -> f32 {
+        let bits = magnitude_bits(x);
+        let normal = (bits + 0xfffu + ((bits >> 13u) & 1u)) & 0xffffe000u;
+        let subnormal = bitcast<u32>(round(abs(x) * 16777216.0) * 5.9604644775390625e-8);
+        let finite = select(normal, subnormal, bits < 0x38800000u);
+        let rounded = select(finite, 0x7f800000u, bits >= 0x477ff000u);
+        return select(copy_sign(bitcast<f32>(rounded), x), x, is_nan(x));
+    }
+
+    // An int64 is two words, low first.
+    fn widen_i64(x: i32) -> vec2<u32> { return bitcast<vec2<u32>>(vec2(x, x >> 31u)); }
+    fn negate_i64(a: vec2<u32>) -> vec2<u32> { return add_i64(~a, vec2(1u, 0u)); }
+    fn max_i64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> { return select(a, b, less_i64(a, b)); }
+    fn min_i64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> { return select(b, a, less_i64(a, b)); }
+
+    fn less_i64(a: vec2<u32>, b: vec2<u32>) -> bool {
+        return select(bitcast<i32>(a.y) < bitcast<i32>(b.y), a.x < b.x, a.y == b.y);
+    }
+
+    fn add_i64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
+        let low = a.x + b.x;
+        return vec2(low, a.y + b.y + u32(low < a.x));
+    }
+
+    // The upper word of the 64-bit product.
+    fn multiply_high(a: u32, b: u32) -> u32 {
+        let first = (a >> 16u) * (b & 0xffffu) + (((a & 0xffffu) * (b & 0xffffu)) >> 16u);
+        let second = (a & 0xffffu) * (b >> 16u) + (first & 0xffffu);
+        return (a >> 16u) * (b >> 16u) + (first >> 16u) + (second >> 16u);
+    }
+
+    fn multiply_i64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
+        return vec2(a.x * b.x, multiply_high(a.x, b.x) + a.x * b.y + a.y * b.x);
+    }
+""")

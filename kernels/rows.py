@@ -1,0 +1,277 @@
+"""The row template: several reductions over the same rows, then an epilogue.
+
+Each reduction may use the results of those before it, so a softmax or a layer norm is one
+dispatch. A team of invocations shares a row. A long row is cut into parts, and then each reduction
+takes a dispatch that leaves one total for each part, and the epilogue takes one more.
+
+The order of every sum is fixed by the schedule, so the same data gives the same bits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+from sdgraph.base.device_info import DeviceInfo
+from sdgraph.base.dims import Size, Sizes, ceil_divide, evaluate
+from sdgraph.base.dtypes import DType, accumulator
+from sdgraph.base.errors import LimitError
+from sdgraph.kernels.code import Code
+from sdgraph.kernels.index import setting
+from sdgraph.kernels.kernel import MAX_ITERATIONS, Epilogue, Kernel, Launch
+from sdgraph.kernels.pointwise import vector_width
+from sdgraph.kernels.scalars import Expr, Formula, apply_formula, wgsl_type, wrap
+from sdgraph.kernels.values import Result, Tensor, Value
+
+#: Rows up to this long are printed with no loop, which turns their index arithmetic to constants.
+_UNROLLED_LENGTH = 25
+#: The most steps that an invocation adds to one total. It also bounds the rounding error.
+_MAX_STEPS = 4096
+#: Below this many elements, splitting costs more in dispatches than it gains.
+_WORTH_SPLITTING = 1 << 17
+#: The invocations that keep a device of each family busy.
+_BUSY = {"cpu": 256, "gpu": 1 << 15}
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Combines each row of `operand`, a matrix, into one element of `result`.
+
+    `contiguous` says that a row's elements are neighbours in memory.
+    """
+
+    operand: Value
+    combine: Formula
+    identity: float
+    result: Result
+    contiguous: bool
+
+    @property
+    def dtype(self) -> DType:
+        """The dtype of the running total."""
+        return accumulator(self.operand.dtype)
+
+    def combined(self, a: str, b: str) -> str:
+        """WGSL for the combination of two totals."""
+        return apply_formula(self.combine, self.dtype, a, b)
+
+
+@dataclass(frozen=True)
+class RowSchedule:
+    """How rows are shared out.
+
+    Attributes:
+        team: the invocations that work on one row together, a power of two.
+        along: the elements of a row that an invocation takes in one step.
+        across: the rows that it works on at once.
+        parts: the pieces of each row, which go to different teams.
+    """
+
+    workgroup_size: int
+    team: int = 1
+    along: int = 1
+    across: int = 1
+    unrolled: bool = False
+    parts: int = 1
+
+
+@dataclass(eq=False)
+class Rows(Kernel[RowSchedule]):
+    """Runs `reductions` in order, then stores values for each row and for each element."""
+
+    reductions: Sequence[Reduction]
+    per_row: Epilogue
+    per_element: Epilogue
+
+    @property
+    def shape(self) -> tuple[Size, Size]:
+        """The number of rows and their length."""
+        rows, length = self.reductions[0].operand.shape
+        return rows, length
+
+    def schedule(self, device: DeviceInfo, sizes: Sizes) -> RowSchedule:
+        rows, length = self.shape
+        gpu = device.schedule == "gpu"
+        workgroup_size = device.workgroup_size or min(256 if gpu else 16, device.max_workgroup_size)
+        contiguous = self.reductions[0].contiguous
+        across = 1 if contiguous else vector_width(rows)
+        if isinstance(length, int) and length * len(self.reductions) <= _UNROLLED_LENGTH:
+            along = vector_width(length) if contiguous else 1
+            return RowSchedule(workgroup_size, along=along, across=across, unrolled=True)
+
+        along = vector_width(length) if contiguous else 1
+        team = 1
+        if gpu and contiguous:
+            wanted = length // along // 2 if isinstance(length, int) else 64
+            team = math.gcd(workgroup_size, 1 << max(wanted - 1, 0).bit_length())
+        row_count, row_length = evaluate(rows, sizes), evaluate(length, sizes)
+        steps = -(-row_length // (along * team))
+        limit = min(_MAX_STEPS, MAX_ITERATIONS // (len(self.reductions) + 2))
+        parts = -(-steps // limit)
+        if row_count * row_length >= _WORTH_SPLITTING:
+            idle = _BUSY[device.schedule] // (row_count // across * team)
+            parts = max(parts, min(idle, math.isqrt(steps) * team, steps // 16) if idle > 8 else 1)
+        if parts * len(self.reductions) // team + limit > MAX_ITERATIONS:
+            raise LimitError(f"cannot reduce {row_length} elements at once; reduce in two steps")
+        return RowSchedule(workgroup_size, team, along, across, parts=max(parts, 1))
+
+    def launches(self, schedule: RowSchedule) -> list[Launch]:
+        if schedule.parts == 1:
+            return [_Printer(self, schedule, [], None).launch()]
+        parts = setting("parts", schedule.parts)
+        partials = [
+            Tensor((schedule.parts, self.shape[0]), reduction.dtype, "partial totals")
+            for reduction in self.reductions
+        ]
+        stages = [*range(len(self.reductions)), None]
+        return [_Printer(self, schedule, partials, stage, parts).launch() for stage in stages]
+
+
+@dataclass
+class _Printer:
+    """Prints one shader: the partial totals of reduction `stage`, or with None the epilogue."""
+
+    kernel: Rows
+    schedule: RowSchedule
+    partials: Sequence[Tensor]
+    stage: int | None
+    parts: Size = 1
+
+    @cached_property
+    def code(self) -> Code:
+        schedule = self.schedule
+        return Code(schedule.workgroup_size, vectorise=schedule.along * schedule.across > 1)
+
+    def launch(self) -> Launch:
+        code, kernel, schedule = self.code, self.kernel, self.schedule
+        rows, length = kernel.shape
+        scans_rows = self.stage is not None or bool(kernel.per_element.stores)
+        teams = rows // schedule.across * (self.parts if scans_rows else 1)
+        with code.main():
+            self._find_position(teams)
+            lanes = self._reduce()
+            if self.stage is None:
+                self._store(lanes)
+        return code.finish(
+            ceil_divide(teams * schedule.team, schedule.workgroup_size),
+            part="" if self.stage is None else "partial",
+            work=rows * length,
+        )
+
+    def _find_position(self, teams: Size) -> None:
+        code, schedule = self.code, self.schedule
+        groups = self.kernel.shape[0] // schedule.across
+        if schedule.team == 1:
+            code.line(f"if (invocation >= {code.index(teams)}) {{ return; }}")
+            team = code.counter("team", "invocation", teams)
+        else:
+            # Spare teams must reach the barriers too, so they repeat the last one's work.
+            code.line(f"let live = invocation / {schedule.team} < {code.index(teams)};")
+            code.line(f"let member = local % {schedule.team};")
+            last = code.index(teams - 1)
+            team = code.counter("team", f"min(invocation / {schedule.team}, {last})", teams)
+        self.part = code.counter("part", code.index(team // groups), self.parts)
+        first = code.counter("row", code.index(team % groups), groups) * schedule.across
+        self.rows = [first + lane for lane in range(schedule.across)]
+
+    def _reduce(self) -> list[dict[Result, Expr]]:
+        """Print the reductions that this shader needs, and give their results for each row."""
+        code = self.code
+        lanes: list[dict[Result, Expr]] = [{} for _ in self.rows]
+        for number, reduction in enumerate(self.kernel.reductions):
+            if self.partials and number != self.stage:
+                totals = self._total(number, self.partials[number].permute((1, 0)), self._parts)
+            else:
+                totals = self._total(number, reduction.operand, self._columns)
+            if number == self.stage:
+                with self._only_if("live", "member == 0"):
+                    address = self.part * self.kernel.shape[0] + self.rows[0]
+                    code.store(self.partials[number], address, totals)
+                break
+            dtype = reduction.result.dtype
+            for results, total in zip(lanes, totals, strict=True):
+                results[reduction.result] = code.let(wrap(total, dtype), dtype)
+            code.results.update(lanes[0])  # several reductions never go with several rows
+        return lanes
+
+    def _total(self, number: int, matrix: Value, walk: _Walk) -> list[Expr]:
+        """Combine the columns that `walk` visits, for each of this invocation's rows."""
+        code, reduction = self.code, self.kernel.reductions[number]
+        width = self.schedule.along if walk == self._columns else 1
+        names = [[f"total{number}_{row}{n}" for n in range(width)] for row in range(len(self.rows))]
+        for name in (name for row in names for name in row):
+            code.variable(name, code.constant(reduction.identity, reduction.dtype))
+
+        def step(first: Size) -> None:
+            for row, totals in zip(self.rows, names, strict=True):
+                for lane, name in enumerate(totals):
+                    element = matrix.at(code, (row, first + lane))
+                    code.line(f"{name} = {reduction.combined(name, element)};")
+
+        walk(step)
+        totals = (reduce(lambda a, b: f"({reduction.combined(a, b)})", row) for row in names)
+        return [self._share(number, code.snapshot(total, reduction.dtype)) for total in totals]
+
+    def _columns(self, step: Callable[[Size], None]) -> None:
+        """Visit this invocation's share of its part of the row."""
+        code, schedule = self.code, self.schedule
+        steps = self.kernel.shape[1] // schedule.along
+        if schedule.unrolled:
+            for position in range(evaluate(steps, {})):
+                step(position * schedule.along)
+            return
+        share = ceil_divide(steps, self.parts)
+        start, stop = code.index(self.part * share), code.index(steps)
+        if self.partials:
+            stop = f"min({code.index((self.part + 1) * share)}, {stop})"
+        start += " + member" if schedule.team > 1 else ""
+        with code.loop("column", steps, start, stop, schedule.team) as column:
+            step(column * schedule.along)
+
+    def _parts(self, step: Callable[[Size], None]) -> None:
+        """Visit this invocation's share of the partial totals."""
+        team = self.schedule.team
+        with self.code.loop("piece", self.parts, "member" if team > 1 else "0", step=team) as piece:
+            step(piece)
+
+    def _share(self, number: int, total: Expr) -> Expr:
+        """Combine the totals of a team's members, and give the result to all of them."""
+        code, team = self.code, self.schedule.team
+        if team == 1:
+            return total
+        shared = f"shared{number}"
+        size = self.schedule.workgroup_size
+        code.declare(f"var<workgroup> {shared}: array<{wgsl_type(total.dtype)}, {size}>;")
+        pair = self.kernel.reductions[number].combined(f"{shared}[local]", f"{shared}[local + gap]")
+        code.line(f"""
+            {shared}[local] = {total};
+            workgroupBarrier();
+            for (var gap = {team // 2}; gap > 0; gap /= 2) {{
+                if (member < gap) {{ {shared}[local] = {pair}; }}
+                workgroupBarrier();
+            }}
+        """)
+        return code.snapshot(f"{shared}[local - member]", total.dtype)
+
+    def _store(self, lanes: list[dict[Result, Expr]]) -> None:
+        code, kernel = self.code, self.kernel
+        if kernel.per_row.stores:
+            with self._only_if("live", "member == 0", "part == 0"):
+                kernel.per_row.write(code, self.rows[0], lanes)
+        if kernel.per_element.stores:
+            start = self.rows[0] * kernel.shape[1]
+            lanes = lanes * self.schedule.along
+            with self._only_if("live"):
+                self._columns(lambda column: kernel.per_element.write(code, start + column, lanes))
+
+    def _only_if(self, *conditions: str) -> AbstractContextManager[None]:
+        """A block under those of `conditions` that can fail with this schedule."""
+        open_ = {"live": self.schedule.team > 1, "member == 0": self.schedule.team > 1}
+        tested = [text for text in conditions if open_.get(text, bool(self.partials))]
+        return self.code.block(f"if ({' && '.join(tested)})") if tested else nullcontext()
+
+
+_Walk = Callable[[Callable[[Size], None]], None]
