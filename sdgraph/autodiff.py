@@ -1,0 +1,162 @@
+"""Reverse-mode differentiation, as graph construction. It knows no particular op.
+
+The driver visits the nodes between the inputs and the output once, last first, and asks each op
+for its rule. It adds up the cotangents, undoes broadcasting, and checks what each rule returns.
+The nodes that it adds are shared, so asking for a gradient again adds nothing.
+"""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from sdgraph.base.errors import GradientError, ShapeError
+from sdgraph.base.shapes import broadcast_shapes, require_shape
+from sdgraph.graph.building import builder
+from sdgraph.graph.inference import expand_node
+from sdgraph.graph.kinds import ElementwiseOp
+from sdgraph.graph.op import Gradients, Variables
+from sdgraph.graph.operands import as_variables, cast, graph_of, is_scalar
+from sdgraph.graph.tape import recording
+from sdgraph.graph.variable import Node, Operand, Variable, call
+from sdgraph.graph.walk import Structure, needed_nodes
+
+
+@builder
+def grad(
+    y: Variable, wrt: Any, *, cotangent: "Operand | None" = None, allow_unused: bool = False
+) -> Any:
+    """The gradient of `y`, as ordinary variables of the same graph.
+
+    Args:
+        wrt: a float variable of any kind, or a list or dict of them. The result has its form.
+        cotangent: the weight of each element of `y`. It is needed unless `y` is a scalar.
+        allow_unused: give zeros for an input that no gradient reaches, and raise no error.
+    """
+    structure = Structure(wrt, "wrt")
+    inputs = structure.variables
+    if not isinstance(y, Variable):
+        raise GradientError(f"y must be a variable, got {y!r:.80}")
+    graph = graph_of(y, *inputs)
+    for variable in (y, *inputs):
+        if variable.dtype.kind != "f":
+            raise GradientError(f"only floats have gradients, but {variable} is not one")
+
+    with recording(graph, phase="backward") as tape:
+        before = len(tape.nodes)
+        found = backpropagate([(y, _seed(y, cotangent))], inputs, needed_nodes([y]))
+        unused = [x.name for x in inputs if x not in found]
+        if unused and not allow_unused:
+            raise GradientError(
+                f"no gradient of {y.name!r} reaches {', '.join(map(repr, unused))}: there is no "
+                "path, or only one through stop_gradient or integers; allow_unused=True gives zeros"
+            )
+        results = [found[x] if x in found else zeros_like(x) for x in inputs]
+        added = list(itertools.islice(reversed(tape.nodes), len(tape.nodes) - before))
+        _discard_unused(added, results)
+    return structure.pack(results)
+
+
+def backpropagate(
+    seeds: Iterable[tuple[Variable, Variable]], inputs: Variables, nodes: list[Node]
+) -> dict[Variable, Variable]:
+    """Carry the cotangents in `seeds` back through `nodes`, to the `inputs` that they reach."""
+    active = set(inputs)
+    between = []
+    for node in nodes:
+        if not active.isdisjoint(node.inputs):
+            active.update(output for output in node.outputs if output.dtype.kind == "f")
+            between.append(node)
+
+    totals: dict[Variable, Variable] = {}
+
+    def accumulate(x: Variable, cotangent: Variable) -> None:
+        totals[x] = totals[x] + cotangent if x in totals else cotangent
+
+    for output, seed in seeds:
+        if output in active:
+            accumulate(output, seed)
+    for node in reversed(between):
+        if any(output in totals for output in node.outputs):
+            for x, cotangent in _pull_back(node, totals, active):
+                accumulate(x, cotangent)
+    return {x: totals[x] for x in inputs if x in totals}
+
+
+def zeros_like(x: Variable) -> Variable:
+    """A literal zero with the type of `x`."""
+    return x.graph.literal(0, x.dtype, x.shape)
+
+
+def _seed(y: Variable, cotangent: "Operand | None") -> Variable:
+    if cotangent is None:
+        if y.shape:
+            raise GradientError(f"{y} is not a scalar; reduce it, or pass cotangent=")
+        return y.graph.literal(1, y.dtype)
+    if is_scalar(cotangent):
+        return y.graph.literal(cotangent, y.dtype, y.shape)
+    seed = as_variables(y, cotangent)[1]
+    require_shape(seed.shape, y.shape, "the cotangent")
+    return _with_type(seed, y)
+
+
+def _pull_back(
+    node: Node, totals: Mapping[Variable, Variable], active: set[Variable]
+) -> list[tuple[Variable, Variable]]:
+    """The cotangents that one node passes to its active inputs."""
+    op = node.op
+    if op.defines("expand") and not op.defines("gradient"):
+        pieces = expand_node(node, node.inputs)
+        seeds = [
+            (piece, _with_type(totals[output], piece))
+            for output, piece in zip(node.outputs, pieces, strict=True)
+            if output in totals
+        ]
+        inputs = list(dict.fromkeys(x for x in node.inputs if x in active))
+        return list(backpropagate(seeds, inputs, needed_nodes(pieces, set(node.inputs))).items())
+
+    cotangents = [totals[y] if y in totals else zeros_like(y) for y in node.outputs]
+    with recording(node.outputs[0].graph, expanding=node):
+        results: Gradients = op.gradient(list(node.inputs), list(node.outputs), cotangents)
+        if not isinstance(results, list | tuple) or len(results) != len(node.inputs):
+            raise GradientError(
+                f"the gradient of {op.name} must be a list with an entry for each of its "
+                f"{len(node.inputs)} inputs, got {results!r:.200}"
+            )
+        return [
+            (x, _fit(node, x, result))
+            for x, result in zip(node.inputs, results, strict=True)
+            if x in active and result is not None
+        ]
+
+
+def _fit(node: Node, x: Variable, result: object) -> Variable:
+    """A rule's result for the input `x`, summed over the axes along which `x` was broadcast."""
+    problem = f"the gradient of {node.op.name} for {x} must be a float variable like it"
+    if not isinstance(result, Variable) or result.dtype.kind != "f":
+        raise GradientError(f"{problem}, got {result!r:.200}")
+    try:
+        if isinstance(node.op, ElementwiseOp) and result.shape != node.outputs[0].shape:
+            require_shape(result.shape, x.shape, "it")
+        extra = result.ndim - x.ndim
+        require_shape(broadcast_shapes(x.shape, result.shape), result.shape, "it")
+    except ShapeError:
+        raise GradientError(f"{problem}, got {result}") from None
+    padded = (1,) * extra + x.shape
+    axes = [n for n, size in enumerate(padded) if size == 1 and result.shape[n] != 1]
+    return _with_type(call("sum", result, axis=axes) if axes else result, x)
+
+
+def _with_type(cotangent: Variable, x: Variable) -> Variable:
+    same = cotangent.shape == x.shape
+    return cast(cotangent if same else call("reshape", cotangent, x.shape), x.dtype)
+
+
+def _discard_unused(added: list[Node], results: Variables) -> None:
+    """Drop what rules built for inputs that nobody asked about. `added` has the last first."""
+    used = set(results)
+    for node in added:
+        graph = node.outputs[0].graph
+        if used.isdisjoint(node.outputs) and node.phase == "backward":
+            graph.discard(node)
+        else:
+            used.update(node.inputs)

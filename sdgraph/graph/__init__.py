@@ -1,0 +1,1 @@
+"""What users declare: configs, ops, variables and the graph that holds them."""

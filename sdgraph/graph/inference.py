@@ -1,0 +1,133 @@
+"""Works out the types of a new node's outputs, with no data and no device."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sdgraph.base.dtypes import as_dtype
+from sdgraph.base.errors import DTypeError, GraphError, ShapeError
+from sdgraph.base.shapes import (
+    ArrayType,
+    Requirement,
+    as_shape,
+    collect_requirements,
+    require_at_least,
+    require_shape,
+)
+from sdgraph.graph.op import Op, Variables
+from sdgraph.graph.tape import derived_streams, new_tape, recording
+from sdgraph.graph.variable import Node, Variable
+
+if TYPE_CHECKING:
+    from sdgraph.graph.graph import Graph
+
+
+class Inferred(NamedTuple):
+    """What is known of a node before it exists."""
+
+    types: list[ArrayType]
+    requirements: tuple[Requirement, ...]
+    random: bool
+
+
+def infer(graph: Graph, op: Op, inputs: Variables, like: Node | None) -> Inferred:
+    """Apply the op's own rules, and try its expansion if that is what will run."""
+    if like is not None and like.op is op and _types(like.inputs) == _types(inputs):
+        return Inferred(_types(like.outputs), like.requirements, like.stream is not None)
+    _check_arity(type(op), len(inputs))
+    expands = op.defines("expand") and not op.has_kernel(inputs)
+    has_rules = op.defines("infer_shapes") and op.defines("infer_dtypes")
+    with collect_requirements() as requirements:
+        declared = _declared_types(op, inputs) if has_rules or not expands else None
+        if not expands and declared is not None:
+            return Inferred(declared, tuple(requirements), False)
+        drawn: list[int] = []
+
+        def draw_stream() -> int:
+            drawn.append(len(drawn))
+            return drawn[-1]
+
+        with recording(graph, tape=new_tape(graph), draw_stream=draw_stream) as tape:
+            types = _types(_expansion(graph, op, inputs))
+        if declared is not None:
+            _check_agreement(declared, types)
+    requirements += [requirement for node in tape.nodes for requirement in node.requirements]
+    return Inferred(declared or types, tuple(dict.fromkeys(requirements)), bool(drawn))
+
+
+def expand_node(node: Node, inputs: Variables) -> Variables:
+    """Add the pieces of a composite node to the current tape, on `inputs`."""
+    graph = node.outputs[0].graph
+    with recording(graph, expanding=node, draw_stream=derived_streams(node.stream)):
+        return _expansion(graph, node.op, inputs)
+
+
+def _types(variables: Variables) -> list[ArrayType]:
+    return [ArrayType(variable.shape, variable.dtype) for variable in variables]
+
+
+def _expansion(graph: Graph, op: Op, inputs: Variables) -> Variables:
+    with recording(graph, repeatable=True):
+        outputs = op.expand(*inputs)
+    if not _is_list(outputs) or not all(isinstance(output, Variable) for output in outputs):
+        raise GraphError(f"expand must return a list of variables, got {outputs!r}")
+    return outputs
+
+
+def _declared_types(op: Op, inputs: Variables) -> list[ArrayType]:
+    dtypes = op.infer_dtypes(*(x.dtype for x in inputs))
+    if not _is_list(dtypes):
+        raise DTypeError(f"infer_dtypes must return a list with one dtype per output, got {dtypes}")
+    shapes = op.infer_shapes(*(x.shape for x in inputs))
+    if not _is_list(shapes) or len(shapes) != len(dtypes) or not all(map(_is_shape, shapes)):
+        raise ShapeError(f"infer_shapes must return a list of {len(dtypes)} shapes, got {shapes}")
+    types = [ArrayType(as_shape(s), as_dtype(d)) for s, d in zip(shapes, dtypes, strict=True)]
+    for shape, _ in types:
+        for size in shape:
+            if not isinstance(size, int) or size < 0:
+                require_at_least(size, 0, f"the output's shape {shape} has a negative size")
+    return types
+
+
+def _check_agreement(declared: list[ArrayType], expanded: list[ArrayType]) -> None:
+    if [type_.dtype for type_ in declared] != [type_.dtype for type_ in expanded]:
+        raise DTypeError(f"the rules give {declared}, but the expansion gives {expanded}")
+    for ours, theirs in zip(declared, expanded, strict=True):
+        require_shape(theirs.shape, ours.shape, "by infer_shapes, the expansion")
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple) and len(value) > 0
+
+
+def _is_shape(value: object) -> bool:
+    return isinstance(value, Sequence)
+
+
+def _check_arity(op_class: Any, count: int) -> None:
+    least, most = _arity(op_class)
+    if not least <= count <= most:
+        wanted = (
+            least if least == most else f"{least} to {most}" if most < 1e9 else f"{least} or more"
+        )
+        raise GraphError(f"it takes {wanted} inputs, got {count}")
+
+
+@cache
+def _arity(cls: Any) -> tuple[int, float]:
+    """The least and most inputs that all of the op's own methods accept."""
+    if cls.arity is not None:
+        return cls.arity, cls.arity
+    names = ("infer_dtypes", "infer_shapes", "expand", "expression", "reference")
+    ranges = [_positional_range(getattr(cls, name)) for name in names if hasattr(cls, name)]
+    return max(least for least, _ in ranges), min(most for _, most in ranges)
+
+
+def _positional_range(method: Callable[..., Any]) -> tuple[int, float]:
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    unbounded = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in parameters)
+    return sum(p.default is p.empty for p in named), float("inf") if unbounded else len(named)

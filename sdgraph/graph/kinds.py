@@ -1,0 +1,163 @@
+"""The kinds of primitive op. The compiler asks an op for its kind, and never for its name."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from sdgraph.base.dims import Size
+from sdgraph.base.dtypes import DType, bool_, common_dtype
+from sdgraph.base.errors import Error
+from sdgraph.base.shapes import ArrayType, Shape, broadcast_shapes, size_of
+from sdgraph.graph.op import Op, Variables, register_op
+from sdgraph.graph.operands import promoted
+from sdgraph.graph.variable import Operand
+from sdgraph.kernels.code import Code
+from sdgraph.kernels.index import Index, broadcast_index, broadcast_repeat
+from sdgraph.kernels.kernel import Epilogue, Kernel
+from sdgraph.kernels.rows import Reduction
+from sdgraph.kernels.scalars import Expr, wgsl_type, wrap
+from sdgraph.kernels.values import Result, Tensor, Value
+
+
+class PrimitiveOp(Op):
+    """An op that the compiler turns into WGSL."""
+
+    def has_kernel(self, inputs: Variables) -> bool:
+        return True
+
+
+class InlineOp(PrimitiveOp):
+    """An op with one output, any element of which can be computed where it is needed."""
+
+    def element(self, code: Code, inputs: Sequence[Value], output: ArrayType, index: Index) -> Expr:
+        """Print the output's element at `index`."""
+        raise NotImplementedError
+
+    def repeat(self, operand: Shape, output: Shape) -> Size | None:
+        """The `n` for which output element `i` reads only the operand's `i // n`, if there is one.
+
+        Both are row-major addresses. With it, the op can join the kernel that makes the operand.
+        """
+        return None
+
+    def rereads(self, operand: Shape, output: Shape) -> bool:
+        """Whether an element of the operand may be read more than once."""
+        return False
+
+    def is_view(self, inputs: Variables) -> bool:
+        """Whether it is so cheap that every reader should repeat it, and none should store it."""
+        return False
+
+
+class ElementwiseOp(InlineOp):
+    """An op on each element of its broadcast inputs, given as a WGSL expression. It fuses.
+
+    By default the inputs are promoted to one dtype, which is the output's too.
+    """
+
+    def expression(self, *operands: Any, **unused: Any) -> str:
+        """WGSL for the output, over the text of the operands. Each text also has a `dtype`."""
+        raise NotImplementedError(f"{self.name} must define expression")
+
+    def prepare(self, *inputs: Operand) -> Variables:
+        return super().prepare(*inputs) if self.defines_dtypes() else promoted(*inputs)
+
+    @classmethod
+    def defines_dtypes(cls) -> bool:
+        """Whether it has a dtype rule of its own, and so takes its inputs as they come."""
+        return cls.infer_dtypes is not ElementwiseOp.infer_dtypes
+
+    def infer_dtypes(self, *dtypes: Any, **unused: Any) -> Sequence[DType]:
+        return [common_dtype(*dtypes)]
+
+    def infer_shapes(self, *shapes: Any, **unused: Any) -> Sequence[Shape]:
+        return [broadcast_shapes(*shapes)]
+
+    def element(self, code: Code, inputs: Sequence[Value], output: ArrayType, index: Index) -> Expr:
+        text = self.expression(*(x.at(code, broadcast_index(index, x.shape)) for x in inputs))
+        if not type(self).__module__.startswith("sdgraph."):
+            text = f"{wgsl_type(output.dtype)}({text})"  # a user's text may be a bare number
+        return code.let(wrap(text, output.dtype), output.dtype)
+
+    def repeat(self, operand: Shape, output: Shape) -> Size | None:
+        return broadcast_repeat(operand, output)
+
+    def rereads(self, operand: Shape, output: Shape) -> bool:
+        return size_of(operand) != size_of(output)
+
+
+class IndexMapOp(InlineOp):
+    """An op that only moves elements about. It is read through, and costs no dispatch."""
+
+    def source(self, index: Index, operand: Shape, output: Shape) -> Index:
+        """Where the output's element at `index` is in the only operand."""
+        raise NotImplementedError
+
+    def infer_dtypes(self, *dtypes: Any, **unused: Any) -> Sequence[DType]:
+        return [common_dtype(*dtypes)]
+
+    def element(self, code: Code, inputs: Sequence[Value], output: ArrayType, index: Index) -> Expr:
+        return inputs[0].at(code, self.source(index, inputs[0].shape, output.shape))
+
+    def is_view(self, inputs: Variables) -> bool:
+        return True
+
+
+class CheckOp(ElementwiseOp):
+    """Passes on its first input, and fails the run wherever its second input is false.
+
+    A failed run applies no update. The error is raised by the next read-back.
+    """
+
+    def failure(self) -> Error:
+        """The error to raise."""
+        raise NotImplementedError
+
+
+class AnchorOp(PrimitiveOp):
+    """An op with a kernel template of its own, which stores its outputs itself."""
+
+    #: Whether the template reads input elements repeatedly. If so, only views are inlined into it.
+    rereads_inputs: ClassVar[bool] = True
+    #: The most buffers of scratch memory that one of its shaders binds.
+    scratch_buffers: ClassVar[int] = 0
+
+    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Kernel[Any]:
+        """The kernel that computes `outputs`."""
+        raise NotImplementedError
+
+
+class EpilogueOp(AnchorOp):
+    """An anchor with one output, whose template also runs the elementwise ops that follow it."""
+
+    def fused_kernel(self, inputs: Sequence[Value], result: Result, then: Epilogue) -> Kernel[Any]:
+        """The kernel that computes `result` and passes each element to the epilogue."""
+        raise NotImplementedError
+
+
+class ReductionOp(AnchorOp):
+    """An anchor on the row template, where reductions over the same rows share a kernel."""
+
+    rereads_inputs = False
+    scratch_buffers = 1
+
+    def reduction(self, operand: Value, result: Result) -> Reduction:
+        """What the row template needs to know of it."""
+        raise NotImplementedError
+
+    def row_length(self, operand: Shape) -> Size | None:
+        """The elements that go into each result, if they are neighbours in row-major order."""
+        raise NotImplementedError
+
+
+@register_op("training")
+class TrainingMode(Op):
+    """Whether the run is in training mode. Every executor replaces it with a literal."""
+
+    def infer_dtypes(self) -> Sequence[DType]:
+        return [bool_]
+
+    def infer_shapes(self) -> Sequence[Shape]:
+        return [()]
+
+    def has_kernel(self, inputs: Variables) -> bool:
+        return True

@@ -1,0 +1,73 @@
+"""The names of a graph's variables, and the scopes that prefix them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sdgraph.base.errors import GraphError, UnknownNameError
+from sdgraph.graph.building import on_failure
+from sdgraph.graph.registry import suggest
+from sdgraph.graph.variable import Variable
+
+
+class Names:
+    """Every variable of a graph has exactly one name. A generated one ends in `:` and a number."""
+
+    def __init__(self) -> None:
+        self.prefix = ""
+        self._variables: dict[str, Variable] = {}
+        self._generated = 0
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self._variables
+
+    def __getitem__(self, name: str) -> Variable:
+        if name not in self:
+            hint = suggest(name, self._variables)
+            raise UnknownNameError(f"the graph has no variable named {name!r}{hint}")
+        return self._variables[name]
+
+    @contextmanager
+    def scope(self, prefix: str) -> Iterator[None]:
+        """Use `prefix` for the names given inside the block."""
+        outer, self.prefix = self.prefix, prefix
+        try:
+            yield
+        finally:
+            self.prefix = outer
+
+    def qualified(self, name: str) -> str:
+        """`name` under the current scope."""
+        if not isinstance(name, str) or not name:
+            raise GraphError(f"a name must be a string that is not empty, got {name!r}")
+        return self.prefix + name
+
+    def generate(self, stem: str) -> str:
+        """An unused name, under the current scope."""
+        while (name := f"{self.prefix}{stem}:{self._generated}") in self._variables:
+            self._generated += 1
+        self._generated += 1
+        return name
+
+    def add(self, variable: Variable, name: str) -> None:
+        """Enter a variable under a full name."""
+        if self._variables.setdefault(name, variable) is not variable:
+            raise GraphError(f"the name {name!r} is taken by {self._variables[name]}")
+        variable._name = name
+
+    def remove(self, variable: Variable) -> None:
+        """Free a variable's name."""
+        if self._variables.get(variable.name) is variable:
+            del self._variables[variable.name]
+
+    def rename(self, variable: Variable, name: str) -> None:
+        """Give a variable `name`, under the current scope."""
+        self._move(variable, self.qualified(name))
+
+    def _move(self, variable: Variable, name: str) -> None:
+        old = variable.name
+        if self._variables.get(old) is not variable:  # inside a subgraph a name is only a label
+            variable._name = name
+        elif name != old:
+            self.add(variable, name)
+            del self._variables[old]
+            on_failure(lambda: self._move(variable, old))

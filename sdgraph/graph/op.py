@@ -1,0 +1,169 @@
+"""`Op`, the base of all operations, and the registry of their names."""
+
+from __future__ import annotations
+
+import sys
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from sdgraph.base.dtypes import Array, DType, float32
+from sdgraph.base.errors import ConfigError, GradientError, UnsupportedError
+from sdgraph.base.shapes import ArrayType, Shape
+from sdgraph.graph.building import transaction
+from sdgraph.graph.config import Config, resolve
+from sdgraph.graph.operands import as_variables, graph_of
+from sdgraph.graph.registry import Registry
+from sdgraph.graph.variable import Operand, Variable
+from sdgraph.kernels.custom import Shader
+
+Variables = Sequence[Variable]
+Gradients = Sequence[Variable | None]
+
+
+class Op:
+    """An operation: a registered name, a frozen config, and a few methods.
+
+    Annotate `config` with its class. Then define one of these:
+
+    - `expand`, for a composite of other ops. Everything else follows from it.
+    - `shader`, `infer_dtypes` and `infer_shapes`, for a whole WGSL shader.
+    - `expression`, on `ElementwiseOp`, for WGSL that fuses.
+
+    An op keeps no state outside its config, since only the config is compared and saved.
+    """
+
+    name: ClassVar[str] = "Op"
+    config_class: ClassVar[type[Config]] = Config
+    #: The number of inputs, where the signatures of the methods do not say.
+    arity: ClassVar[int | None] = None
+    config: Config
+
+    def __init_subclass__(cls) -> None:
+        cls.name = cls.__name__
+        annotation = vars(cls).get("__annotations__", {}).get("config")
+        if annotation is not None:
+            holder = type("Holder", (), {"__annotations__": {"config": annotation}})
+            frame = sys._getframe(1)
+            hints = typing.get_type_hints(holder, frame.f_globals, dict(frame.f_locals))
+            cls.config_class = hints["config"]
+
+    def __init__(self, config: Config | None = None, /, **properties: Any) -> None:
+        config = properties.pop("config", config)
+        kind = self.config_class
+        if kind is Config and config is not None and type(config) is not Config:
+            raise ConfigError(f"{self.name} takes no config; declare `config: YourConfig` in it")
+        self.config = resolve(kind, config, properties)
+
+    def __call__(self, *inputs: Operand) -> Any:
+        """Add this op to its inputs' graph. One output gives a variable, and several a tuple."""
+        outputs = self.apply(*inputs)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def apply(self, *inputs: Operand) -> tuple[Variable, ...]:
+        """Add this op to its inputs' graph, and return all its outputs."""
+        with transaction(self.name, inputs):
+            graph = graph_of(*inputs, *self.config.dims())
+            return graph.add_node(self, self.prepare(*inputs) if inputs else ()).outputs
+
+    def single(self, *inputs: Operand) -> Variable:
+        """`apply`, for an op with one output."""
+        (output,) = self.apply(*inputs)
+        return output
+
+    def properties(self) -> dict[str, Any]:
+        """The config's property map."""
+        return self.config.properties()
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self.config.fields().items())
+        return f"{self.name}[{fields}]" if fields else self.name
+
+    def key(self) -> object:
+        """Equal for two ops only if they compute the same."""
+        return (type(self), self.config.key()) if len(vars(self)) == 1 else id(self)
+
+    @classmethod
+    def defines(cls, method: str) -> bool:
+        """Whether the class has its own version of one of the optional methods."""
+        return getattr(cls, method) is not getattr(Op, method)
+
+    def prepare(self, *inputs: Operand) -> Variables:
+        """Turn the arguments of a call into the node's inputs."""
+        return as_variables(*inputs)
+
+    # A subclass names its inputs. `*args: Any, **unused: Any` is how to tell a type checker so.
+
+    def infer_dtypes(self, *dtypes: Any, **unused: Any) -> Sequence[DType]:
+        """The dtype of each output. A composite's come from its expansion, tried on scalars."""
+        return [v.dtype for v in self._try_expanding([ArrayType((), dtype) for dtype in dtypes])]
+
+    def infer_shapes(self, *shapes: Any, **unused: Any) -> Sequence[Shape]:
+        """The shape of each output. Dims may be symbolic; see `sd.require_equal`."""
+        return [v.shape for v in self._try_expanding([ArrayType(s, float32) for s in shapes])]
+
+    def _try_expanding(self, types: Sequence[ArrayType]) -> Variables:
+        from sdgraph.graph.graph import Graph
+
+        if not self.defines("expand"):
+            raise UnsupportedError(f"{self.name} must define expand, or infer_dtypes and _shapes")
+        graph = Graph()
+        return self.apply(
+            *(graph.placeholder(f"input{n}", *type_) for n, type_ in enumerate(types))
+        )
+
+    def expand(self, *inputs: Any, **unused: Any) -> Variables:
+        """The outputs, written in other ops."""
+        raise UnsupportedError(f"{self.name} has no expansion")
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        """The cotangent of each input, or None for one that has none, written in other ops.
+
+        Broadcasting is undone by the caller. A composite needs this only if it has a better one.
+        """
+        raise GradientError(f"{self.name} has no gradient; define its gradient method")
+
+    def reference(self, *arrays: Any, **unused: Any) -> Sequence[Array]:
+        """The outputs, computed by NumPy. The config's symbolic dims have been filled in."""
+        raise UnsupportedError(f"{self.name} has no reference method, so NumPy cannot run it")
+
+    def shader(self, inputs: Sequence[ArrayType], outputs: Sequence[ArrayType]) -> Shader:
+        """The shader that computes the outputs, for these concrete shapes and dtypes."""
+        raise UnsupportedError(f"{self.name} has no shader")
+
+    def has_kernel(self, inputs: Variables) -> bool:
+        """Whether it runs on a device as it is, for these inputs. If not, it is expanded."""
+        return self.defines("shader")
+
+    def simplify(self, inputs: Variables, output: Variable) -> Variable | None:
+        """An input, or a cheaper variable, with exactly the value of the only output; or None."""
+        return None
+
+    @property
+    def literal(self) -> bool | int | float | None:
+        """The number that every element of the output is, if that is known."""
+        return None
+
+
+OPS: Registry[type[Op]] = Registry("op")
+_Op = TypeVar("_Op", bound=Op)
+
+
+def register_op(name: str) -> Callable[[type[_Op]], type[_Op]]:
+    """A class decorator that names an op, so that `g.apply` and saved files can find it."""
+
+    def register(cls: type[_Op]) -> type[_Op]:
+        if not (isinstance(cls, type) and issubclass(cls, Op)):
+            raise ConfigError(f"register_op takes a subclass of sd.Op, got {cls!r}")
+        OPS.add(name, cls)
+        cls.name = name
+        return cls
+
+    if not isinstance(name, str):
+        raise ConfigError('register_op needs a name: write @sd.register_op("your.name")')
+    return register
+
+
+def registered_ops() -> list[str]:
+    """The names of all registered ops, sorted."""
+    return OPS.names()

@@ -1,0 +1,103 @@
+"""Turns the arguments of an array function into variables of one graph.
+
+A Python scalar or a symbolic dim is weak: it takes the dtype of the other operands, if it is of the
+same kind or a simpler one.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sdgraph.base import dims
+from sdgraph.base.dims import Dim
+from sdgraph.base.dtypes import DType, bool_, float32, float64, int32, int64, promote, to_array
+from sdgraph.base.errors import GraphError
+from sdgraph.graph.tape import graph_being_built
+from sdgraph.graph.variable import Operand, Variable, call
+
+if TYPE_CHECKING:
+    from sdgraph.graph.graph import Graph
+
+
+def graph_of(*operands: object, graph: Graph | None = None) -> Graph:
+    """The graph that a call adds to: its variables', else the one being built, else its dims'."""
+    for operand in operands:
+        if isinstance(operand, Variable):
+            if graph is not None and operand.graph is not graph:
+                raise GraphError(f"{operand} belongs to another graph")
+            graph = operand.graph
+    owners = (dims.owner(operand) for operand in operands if isinstance(operand, Dim))
+    found = graph or graph_being_built() or next(filter(None, owners), None)
+    if found is None:
+        raise GraphError("no argument is a variable; pass graph=, or make one with g.constant")
+    return found
+
+
+def as_variables(*operands: Operand, graph: Graph | None = None) -> list[Variable]:
+    """The operands as variables. Those that already are keep their dtypes."""
+    graph = graph_of(*operands, graph=graph)
+    wide = any(isinstance(x, Variable) and x.dtype == float64 for x in operands)
+    strong = {
+        position: x if isinstance(x, Variable) else _constant(graph, x, wide)
+        for position, x in enumerate(operands)
+        if not is_scalar(x)
+    }
+    dtype = promote(bool_, *(variable.dtype for variable in strong.values()))
+    for operand in operands:
+        if is_scalar(operand):
+            dtype = _weak_dtype(operand, dtype)
+    return [
+        strong[position] if position in strong else graph.literal(operand, dtype)
+        for position, operand in enumerate(operands)
+    ]
+
+
+def as_variable(operand: Operand, graph: Graph | None = None) -> Variable:
+    """One operand as a variable."""
+    if graph is None and isinstance(operand, Variable):
+        return operand
+    return as_variables(operand, graph=graph)[0]
+
+
+def promoted(*operands: Operand, floating: bool = False) -> list[Variable]:
+    """The operands as variables of one dtype. With `floating`, integers become float32."""
+    graph = graph_of(*operands)
+    if floating:
+        operands = tuple(float(x) if isinstance(x, int | np.integer) else x for x in operands)
+    variables = as_variables(*operands, graph=graph)
+    dtype = promote(*(variable.dtype for variable in variables))
+    return [cast(x, float32 if floating and dtype.kind != "f" else dtype) for x in variables]
+
+
+def cast(x: Variable, dtype: DType) -> Variable:
+    """`x` in `dtype`. Unlike `astype`, it adds no node where there is nothing to do."""
+    return x if x.dtype == dtype else call("astype", x, dtype)
+
+
+def is_scalar(operand: object) -> bool:
+    """Whether `operand` is a number or a symbolic dim."""
+    return isinstance(operand, int | float | Dim | np.integer | np.floating | np.bool_)
+
+
+def literal_of(variable: Variable) -> bool | int | float | None:
+    """The number that every element of `variable` is, if it is a literal."""
+    return None if variable.node is None else variable.node.op.literal
+
+
+def _constant(graph: Graph, data: Operand, wide: bool) -> Variable:
+    array = to_array(data)  # type: ignore[arg-type]
+    return (
+        graph.constant(data, float64) if wide and array.dtype == float32 else graph.constant(array)
+    )
+
+
+def _weak_dtype(scalar: object, other: DType) -> DType:
+    if isinstance(scalar, float | np.floating):
+        return other if other.kind == "f" else float32
+    if isinstance(scalar, bool | np.bool_):
+        return other
+    if isinstance(scalar, Dim):
+        return promote(other, int32)
+    return other if other != bool_ else int32 if abs(int(scalar)) < 1 << 31 else int64  # type: ignore[call-overload]

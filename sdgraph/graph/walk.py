@@ -1,0 +1,53 @@
+"""Walks over graphs, and copies of their parts. Nothing here recurses once per node."""
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
+
+from sdgraph.base.errors import GraphError
+from sdgraph.graph.variable import Node, Variable
+
+
+def needed_nodes(outputs: Iterable[Variable], given: Container[Variable] = ()) -> list[Node]:
+    """The nodes that compute `outputs`, in order of creation, looking no further than `given`."""
+    found: set[Node] = set()
+    pending = list(outputs)
+    given = given or frozenset()
+    while pending:
+        variable = pending.pop()
+        node = variable.node
+        if node is not None and node not in found and variable not in given:
+            found.add(node)
+            pending += node.inputs
+    return sorted(found, key=lambda node: node.order)
+
+
+def replay(nodes: Iterable[Node], mapping: dict[Variable, Variable]) -> None:
+    """Add again those of `nodes` that depend on a key of `mapping`, and extend it with them."""
+    for node in nodes:
+        if any(x in mapping for x in node.inputs):
+            inputs = [mapping.get(x, x) for x in node.inputs]
+            copy = node.outputs[0].graph.add_node(node.op, inputs, like=node)
+            for old, new in zip(node.outputs, copy.outputs, strict=True):
+                mapping.setdefault(old, new)
+
+
+class Structure:
+    """The variables of an argument that is one variable, a list, a tuple or a dict of them."""
+
+    def __init__(self, argument: Any, what: str) -> None:
+        self._keys = list(argument) if isinstance(argument, Mapping) else None
+        self._kind = tuple if isinstance(argument, tuple) else list
+        self._single = not isinstance(argument, Mapping | list | tuple)
+        items = [argument] if self._single else argument.values() if self._keys else argument
+        self.variables: list[Variable] = list(items)
+        for item in self.variables:
+            if not isinstance(item, Variable):
+                raise GraphError(
+                    f"{what} must be a variable, or a list or dict of variables, got {item!r:.80}"
+                )
+
+    def pack(self, items: Sequence[Any]) -> Any:
+        """`items`, one for each variable, in the form of the argument."""
+        if self._keys is not None:
+            return dict(zip(self._keys, items, strict=True))
+        return items[0] if self._single else self._kind(items)
