@@ -1,0 +1,11 @@
+"""Neural-network functions, with channels last. A file's `__all__` is what it adds to `sd.nn`."""
+
+from sdgraph.ops.nn.activations import *
+from sdgraph.ops.nn.attention import *
+from sdgraph.ops.nn.convolution import *
+from sdgraph.ops.nn.convolution_variants import *
+from sdgraph.ops.nn.dropout import *
+from sdgraph.ops.nn.multi_head import *
+from sdgraph.ops.nn.normalization import *
+from sdgraph.ops.nn.pooling import *
+from sdgraph.ops.nn.softmax import *

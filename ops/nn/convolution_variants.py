@@ -1,0 +1,3 @@
+"""Convolution variants."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Multi head."""
+
+__all__: list[str] = []

@@ -1,0 +1,62 @@
+"""Softmax and its logarithm. Over the last axis, each is one dispatch."""
+
+from sdgraph.base.dtypes import accumulator
+from sdgraph.graph.building import builder
+from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.operands import cast, promoted
+from sdgraph.graph.variable import Operand, Variable
+from sdgraph.ops.casting import stop_gradient
+from sdgraph.ops.exponential import exp, log
+from sdgraph.ops.joining import AxisConfig
+from sdgraph.ops.reductions import max, sum
+
+__all__ = ["log_softmax", "softmax"]
+
+
+class _Normalised(Op):
+    config: AxisConfig
+
+    def prepare(self, *inputs: Operand) -> Variables:
+        return promoted(*inputs, floating=True)
+
+    def shifted(self, x: Variable) -> Variable:
+        """`x` less its maximum, so that no exponential overflows."""
+        x = cast(x, accumulator(x.dtype))
+        return x - stop_gradient(max(x, self.config.axis, keepdims=True))
+
+    def total(self, x: Variable) -> Variable:
+        return sum(x, self.config.axis, keepdims=True)
+
+
+@register_op("softmax")
+class Softmax(_Normalised):
+    def expand(self, x: Variable) -> Variables:
+        weights = exp(self.shifted(x))
+        return [cast(weights / self.total(weights), x.dtype)]
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        (y,), (g,) = outputs, cotangents
+        return [y * (g - self.total(g * y))]
+
+
+@register_op("log_softmax")
+class LogSoftmax(_Normalised):
+    def expand(self, x: Variable) -> Variables:
+        shifted = self.shifted(x)
+        return [cast(shifted - log(self.total(exp(shifted))), x.dtype)]
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        (y,), (g,) = outputs, cotangents
+        return [g - exp(y) * self.total(g)]
+
+
+@builder
+def softmax(x: Operand, axis: int = -1) -> Variable:
+    """`exp(x)`, scaled to sum to 1 along `axis`."""
+    return Softmax(axis=axis).single(x)
+
+
+@builder
+def log_softmax(x: Operand, axis: int = -1) -> Variable:
+    """The logarithm of `softmax(x)`, without its underflow."""
+    return LogSoftmax(axis=axis).single(x)

@@ -1,0 +1,141 @@
+"""A plan: dispatches and barriers over buffers, for one device and one set of sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from sdgraph.base.tables import format_bytes, printable
+from sdgraph.graph.variable import Phase, Variable
+
+Role = Literal["feed", "weight", "temporary", "status"]
+Hazard = Literal["read-after-write", "write-after-read", "write-after-write"]
+
+
+@dataclass(eq=False, repr=False)
+class Buffer:
+    """A block of device memory. A temporary holds several values, one after another.
+
+    Checks write the status word atomically and in any order, so they never conflict on it.
+    """
+
+    name: str
+    nbytes: int
+    role: Role
+
+    def __repr__(self) -> str:
+        return printable(self.name)
+
+
+@dataclass(frozen=True, eq=False)
+class Dispatch:
+    """One run of a shader, whose entry point is `main`.
+
+    Its bindings, in group 0, are `reads` as read-only storage, then `writes` as read-write storage,
+    then, if there are `uniforms`, a uniform buffer of those int32s.
+
+    Attributes:
+        name: the ops that it has work of.
+        phase: `"forward"`, `"backward"` or `"update"`.
+        binding_bytes: how much of each buffer is bound.
+        work: a rough count of arithmetic operations.
+    """
+
+    name: str
+    phase: Phase
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    wgsl: str = field(repr=False)
+    workgroups: tuple[int, int, int]
+    workgroup_size: tuple[int, int, int]
+    uniforms: tuple[int, ...] = ()
+    binding_bytes: tuple[int, ...] = field(default=(), repr=False)
+    work: int = field(default=0, repr=False)
+
+    def __str__(self) -> str:
+        grid, size = (
+            "x".join(map(str, s)).removesuffix("x1").removesuffix("x1") for s in self._shape
+        )
+        flow = f"{_names(self.reads)} -> {_names(self.writes)}".lstrip()
+        return (
+            f"dispatch {printable(self.name)} [{self.phase}, {grid} workgroups of {size}]: {flow}"
+        )
+
+    @property
+    def _shape(self) -> tuple[tuple[int, ...], ...]:
+        return self.workgroups, self.workgroup_size
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier:
+    """All dispatches before it finish before any after it starts.
+
+    Between two barriers, dispatches may run in any order. `hazards` are the kinds of conflict that
+    the next dispatches have with earlier ones, over `buffers`.
+    """
+
+    buffers: tuple[Buffer, ...] = ()
+    hazards: tuple[Hazard, ...] = ()
+
+    def __str__(self) -> str:
+        return f"barrier  {_names(self.buffers)} ({', '.join(self.hazards)})"
+
+
+Step = Dispatch | Barrier
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The device memory of a plan, in bytes.
+
+    Attributes:
+        weights: parameters, states and constants.
+        reserve: what the forward pass keeps for the backward pass.
+        workspace: the rest, which includes the feeds and the outputs.
+    """
+
+    weights: int
+    reserve: int
+    workspace: int
+
+    @property
+    def total(self) -> int:
+        """All three together."""
+        return self.weights + self.reserve + self.workspace
+
+    def __str__(self) -> str:
+        parts = ("weights", "reserve", "workspace", "total")
+        return ", ".join(f"{part} {format_bytes(getattr(self, part))}" for part in parts)
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What a run will do. Print it to see the dispatches, the barriers and the memory.
+
+    Attributes:
+        leaves: the buffer of each placeholder, parameter, state and constant that is used.
+        outputs: the buffer that holds each output when the run ends.
+    """
+
+    steps: list[Step]
+    memory: Memory
+    leaves: Mapping[Variable, Buffer]
+    outputs: Sequence[Buffer]
+
+    @property
+    def dispatches(self) -> list[Dispatch]:
+        """The steps that are not barriers."""
+        return [step for step in self.steps if isinstance(step, Dispatch)]
+
+    def __repr__(self) -> str:
+        count = len(self.dispatches)
+        return f"<Plan: {count} dispatches, {len(self.steps) - count} barriers>"
+
+    def __str__(self) -> str:
+        steps = (f"  {step}" for step in self.steps)
+        return "\n".join([repr(self)[1:-1], *steps, f"memory: {self.memory}"])
+
+
+def _names(buffers: Sequence[Buffer]) -> str:
+    return ", ".join(map(repr, buffers))

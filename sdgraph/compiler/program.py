@@ -1,0 +1,112 @@
+"""A program: the part of a graph that one executor runs, as the passes hand it on.
+
+A pass never changes a node. It keeps the node or records a new one, on a tape that the user's
+graph does not see.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from sdgraph.base.shapes import Requirement
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.op import Variables
+from sdgraph.graph.tape import Tape, recording
+from sdgraph.graph.variable import Node, Variable
+from sdgraph.graph.walk import needed_nodes, replay
+
+#: Given a node and its rewritten inputs: the variables that replace its outputs, or None.
+Rule = Callable[[Node, Variables], Variables | None]
+
+
+@dataclass(frozen=True)
+class Program:
+    """Nodes in an order in which they can run, and what is wanted of them.
+
+    Attributes:
+        updates: the new value of each parameter or state that changes.
+        if_read: the updated states that change only if the program reads them.
+        requirements: what the declared nodes need of the sizes, even those that fold away.
+    """
+
+    tape: Tape
+    nodes: Sequence[Node]
+    outputs: Sequence[Variable]
+    updates: Mapping[Variable, Variable]
+    if_read: frozenset[Variable] = frozenset()
+    requirements: Sequence[tuple[Requirement, Node]] = ()
+
+    @property
+    def graph(self) -> Graph:
+        """The graph whose leaves it reads."""
+        return self.tape.graph
+
+    @property
+    def results(self) -> list[Variable]:
+        """The outputs and the new values."""
+        return [*self.outputs, *self.updates.values()]
+
+    def leaves(self) -> list[Variable]:
+        """The variables that it reads or updates and does not compute, each once."""
+        used = [x for node in self.nodes for x in node.inputs] + self.results + list(self.updates)
+        return [variable for variable in dict.fromkeys(used) if variable.node is None]
+
+    def __str__(self) -> str:
+        updates = (f"{state.name} <- {value.name}" for state, value in self.updates.items())
+        returned = "return " + ", ".join(output.name for output in self.outputs)
+        return "\n".join([*map(repr, self.nodes), *updates, returned])
+
+
+def select(graph: Graph, outputs: Variables, updates: Mapping[Variable, Variable]) -> Program:
+    """The program for these outputs and updates, with the state updates that its nodes ask for."""
+    needed = set(needed_nodes([*outputs, *updates.values()]))
+    asked: dict[Variable, Variable] = {}
+    if_read = set()
+    with recording(graph, tape=Tape(graph, graph.tape)) as tape:
+        for state, value, trigger in graph.updates:
+            if state in updates or not (trigger is state or trigger.node in needed):
+                continue
+            if trigger is state:
+                if_read.add(state)
+            # A second update of one state, as by a layer that is used twice, builds on the first.
+            mapping = {state: asked[state]} if state in asked else {}
+            replay(needed_nodes([value]) if mapping else (), mapping)
+            asked[state] = mapping.get(value, value)
+    updates = {**updates, **asked}
+    nodes = needed_nodes([*outputs, *updates.values()])
+    requirements = {need: node for node in reversed(nodes) for need in node.requirements}
+    ordered = sorted(requirements.items(), key=lambda item: item[1].order)
+    return Program(tape, nodes, outputs, updates, frozenset(if_read), ordered)
+
+
+def rewrite(program: Program, rule: Rule) -> Program:
+    """Apply `rule` to each node in order, and to the nodes of each replacement that it gives."""
+    graph = program.graph
+    done: dict[Variable, Variable] = {}
+    nodes: list[Node] = []
+
+    def visit(node: Node) -> None:
+        if node.outputs[0] in done:
+            return
+        inputs = [done.get(x, x) for x in node.inputs]
+        with recording(graph, phase=node.phase, expanding=node):
+            outputs = rule(node, inputs)
+        if outputs is None:
+            same = all(new is old for new, old in zip(inputs, node.inputs, strict=True))
+            kept = node if same else graph.add_node(node.op, inputs, like=node)
+            outputs = kept.outputs
+            if outputs[0] not in done:
+                nodes.append(kept)
+                done.update(zip(outputs, outputs, strict=True))
+        else:
+            for piece in needed_nodes(outputs, done):
+                visit(piece)
+        done.update(zip(node.outputs, [done.get(new, new) for new in outputs], strict=True))
+
+    with recording(graph, tape=Tape(graph, program.tape)) as tape:
+        for node in program.nodes:
+            visit(node)
+    outputs = [done.get(output, output) for output in program.outputs]
+    updates = {state: done.get(value, value) for state, value in program.updates.items()}
+    return replace(program, tape=tape, nodes=nodes, outputs=outputs, updates=updates)

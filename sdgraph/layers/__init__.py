@@ -1,0 +1,3 @@
+"""Layers: functions that create their parameters."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Listeners."""
+
+__all__: list[str] = []

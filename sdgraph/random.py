@@ -1,0 +1,3 @@
+"""Random arrays."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""Devices and executors. Only this package imports wgpu, and only when a device is opened."""

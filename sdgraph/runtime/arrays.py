@@ -1,0 +1,69 @@
+"""Arrays that live on a device."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from sdgraph.base.dtypes import Array, DType
+from sdgraph.runtime.commands import Status, Stored, download
+
+if TYPE_CHECKING:
+    from sdgraph.runtime.device import Device
+
+
+class DeviceArray:
+    """A flat, row-major array on a device. It is a valid feed, and a run never changes it.
+
+    A bool or a uint8 takes a `u32`, two float16 share one, and an int64 takes two, low first.
+    """
+
+    def __init__(
+        self, device: Device, data: Stored | Array, statuses: frozenset[Status] = frozenset()
+    ) -> None:
+        self.device = device
+        self.shape: tuple[int, ...] = data.shape
+        self.dtype: DType = data.dtype
+        self.data = data
+        #: The checks that must have passed for its elements to mean anything.
+        self.statuses = statuses
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def stored(self) -> Stored:
+        """Where it lies on a wgpu device."""
+        self.device.gpu  # noqa: B018 (raises for the NumPy device)
+        assert isinstance(self.data, Stored)
+        return self.data
+
+    @property
+    def buffer(self) -> Any:
+        """Its `wgpu.GPUBuffer`, which may be a few bytes longer than the array."""
+        return self.stored.buffer.raw
+
+    def numpy(self) -> Array:
+        """Wait for the device, and return a copy. This raises the error of a failed check."""
+        if isinstance(self.data, Stored):
+            return download(self.device.gpu, self.data, self.statuses)
+        return self.data.copy()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def __float__(self) -> float:
+        return float(self.numpy().item())
+
+    def __repr__(self) -> str:
+        return f"<DeviceArray: {self.dtype} {self.shape}>"

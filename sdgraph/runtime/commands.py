@@ -1,0 +1,156 @@
+"""Encodes one submission, and reads results back from it. The device must be held throughout."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from sdgraph.base.dtypes import Array, DType, int32
+from sdgraph.base.errors import Error
+from sdgraph.kernels.storage import from_stored, stored_bytes
+from sdgraph.runtime.gpu import Gpu, Handle, Pipeline
+
+#: Desktop drivers reset a GPU that is busy with one submission for about two seconds. This many
+#: operations take a slow integrated GPU about one.
+_WORK_PER_SUBMISSION = 2 * 10**11
+
+
+class Stored(NamedTuple):
+    """An array at the start of a buffer."""
+
+    buffer: Handle
+    shape: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that it takes on the device."""
+        return stored_bytes(math.prod(self.shape), self.dtype)
+
+
+class Status:
+    """The word in which the checks of one graph record a failure, on one device.
+
+    Attributes:
+        failures: makes the error for each number that a check may leave.
+        unread: whether a check has run since the host last looked.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.word = Stored(gpu.allocate(4), (), int32)
+        self.failures: dict[int, Callable[[], Error]] = {}
+        self.unread = False
+
+
+class Commands:
+    """Dispatches and copies that reach the device together, or not at all."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self._encoder = gpu.raw.create_command_encoder()
+        self._pass: Any = None
+        self._pipeline: Pipeline | None = None
+        self._finished: list[Any] = []
+        self._dispatches = self._work = 0
+        self._on_submit: list[Callable[[], None]] = []
+        self._has_watchdog = gpu.raw.adapter.info["adapter_type"] != "CPU"
+
+    def dispatch(
+        self, pipeline: Pipeline, group: Handle, grid: tuple[int, int, int] | Handle, work: int = 0
+    ) -> None:
+        """Run a shader on a grid of workgroups, or on the grid that a buffer will hold."""
+        if self._has_watchdog and self._work and self._work + work > _WORK_PER_SUBMISSION:
+            self._finish_encoder()
+            self._encoder, self._work = self.gpu.raw.create_command_encoder(), 0
+        if self._pass is None:
+            self._pass, self._pipeline = self._encoder.begin_compute_pass(), None
+        if pipeline is not self._pipeline:
+            self._pass.set_pipeline(pipeline.compiled.raw)
+            self._pipeline = pipeline
+        self._pass.set_bind_group(0, group.raw)
+        if isinstance(grid, Handle):
+            self._pass.dispatch_workgroups_indirect(grid.raw, 0)
+        else:
+            self._pass.dispatch_workgroups(*grid)
+        self._dispatches += 1
+        self._work += work
+
+    def barrier(self) -> None:
+        """End the compute pass, which is the one boundary that WebGPU lets a caller place."""
+        if self._pass is not None:
+            self._pass.end()
+            self._pass = None
+
+    def copy(self, source: Handle, target: Handle, nbytes: int) -> None:
+        """Copy the start of one buffer to the start of another."""
+        self._copy(source, target.raw, 0, nbytes)
+
+    def on_submit(self, action: Callable[[], None]) -> None:
+        """Have `action` called as the commands are submitted, before any wait."""
+        self._on_submit.append(action)
+
+    def submit(self, wanted: Sequence[Stored] = (), watch: Iterable[Status] = ()) -> list[Array]:
+        """Submit. If anything is `wanted` or an unread status is watched, wait and read it back.
+
+        A failed check raises its error, and is cleared.
+        """
+        watched = [status for status in watch if status.unread]
+        arrays = [*wanted, *(status.word for status in watched)]
+        offsets = [0]
+        for array in arrays:
+            offsets.append(offsets[-1] + -(-array.nbytes // 8) * 8)
+        staging = self.gpu.staging(offsets[-1]) if offsets[-1] else None
+        for array, offset in zip(arrays, offsets, strict=False):
+            self._copy(array.buffer, staging, offset, array.nbytes)
+        self._finish_encoder()
+        self._send()
+
+        results = self._read(staging, arrays, offsets)
+        failed = []
+        for status, word in zip(watched, results[len(wanted) :], strict=True):
+            status.unread = False
+            if word:
+                self.gpu.write(status.word.buffer, word.reshape(1) * 0)
+                failed.append(status.failures[int(word)]())
+        if failed:
+            raise failed[0]
+        return results[: len(wanted)]
+
+    def _copy(self, source: Handle, target: Any, offset: int, nbytes: int) -> None:
+        if nbytes:
+            self.barrier()
+            self._encoder.copy_buffer_to_buffer(source.raw, 0, target, offset, nbytes)
+
+    def _finish_encoder(self) -> None:
+        self.barrier()
+        self._finished.append(self._encoder.finish())
+
+    def _send(self) -> None:
+        # The actions come first: after Ctrl-C, a value that is thought to be on the device but was
+        # not updated is still right, while a host copy that is thought to be current is not.
+        for action in self._on_submit:
+            action()
+        self.gpu.counters.update(submits=len(self._finished), dispatches=self._dispatches)
+        while self._finished:  # submitting one twice would abort the process
+            self.gpu.raw.queue.submit([self._finished.pop(0)])
+
+    def _read(self, staging: Any, arrays: Sequence[Stored], offsets: Sequence[int]) -> list[Array]:
+        if staging is None:
+            return [from_stored(memoryview(b""), array.shape, array.dtype) for array in arrays]
+        try:
+            staging.map_sync("READ", 0, offsets[-1])
+        except BaseException:
+            self.gpu.forget_staging()  # it may still become mapped, and could then not be used
+            raise
+        try:
+            data = staging.read_mapped(0, offsets[-1], copy=False)
+            self.gpu.counters["bytes_downloaded"] += sum(array.nbytes for array in arrays)
+            pairs = zip(arrays, offsets, strict=False)
+            return [from_stored(data[offset:], array.shape, array.dtype) for array, offset in pairs]
+        finally:
+            staging.unmap()
+
+
+def download(gpu: Gpu, array: Stored, watch: Iterable[Status] = ()) -> Array:
+    """Wait for the device, and read one array."""
+    with gpu.locked():
+        return Commands(gpu).submit([array], watch)[0]

@@ -1,0 +1,164 @@
+"""Devices: a wgpu adapter with a choice of schedule and limits, or NumPy."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import threading
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from sdgraph.base.device_info import DeviceInfo
+from sdgraph.base.dtypes import DType, as_dtype, float64, to_array
+from sdgraph.base.errors import ConfigError, DeviceError, ShapeError, UnsupportedError
+from sdgraph.base.location import user_location
+from sdgraph.base.shapes import as_shape, static
+from sdgraph.kernels.storage import stored_bytes, to_stored
+from sdgraph.runtime import adapters
+from sdgraph.runtime.arrays import DeviceArray
+from sdgraph.runtime.commands import Stored
+from sdgraph.runtime.gpu import Gpu, Stats
+
+
+class Device:
+    """Where executors run. Equal arguments give the same device.
+
+    Args:
+        spec: `"wgpu"` for the best adapter; `"auto"` for the same, or NumPy if there is none;
+            `"numpy"`; part of an adapter's name; or an open `wgpu.GPUDevice`.
+        schedule: `"gpu"` or `"cpu"`, the family of kernels. By default it follows the adapter.
+        workgroup_size: the invocations of every generated workgroup.
+        limits: `"portable"` imposes WebGPU's default limits, and uses no optional feature.
+
+    Attributes:
+        name: the adapter, its back end and its driver.
+        info: what the compiler knows of it.
+    """
+
+    _open: ClassVar[dict[Hashable, Any]] = {}
+    _opening: ClassVar[threading.RLock] = threading.RLock()
+    name: str
+    info: DeviceInfo
+    _gpu: Gpu | None
+
+    def __new__(
+        cls,
+        spec: Any = "auto",
+        *,
+        schedule: str | None = None,
+        workgroup_size: int | None = None,
+        limits: str | None = None,
+    ) -> Self:
+        if limits not in (None, "portable"):
+            raise ConfigError(f"limits must be None or 'portable', got {limits!r}")
+        DeviceInfo(schedule=schedule or "gpu")
+        with cls._opening:
+            target = _resolve(spec)
+            key = (id(target), schedule, workgroup_size, limits)
+            if key not in cls._open:
+                self = super().__new__(cls)
+                self._connect(target, schedule, workgroup_size, limits == "portable")
+                cls._open[key] = self
+            device: Self = cls._open[key]
+            return device
+
+    def _connect(
+        self, target: Any, schedule: str | None, workgroup_size: int | None, portable: bool
+    ) -> None:
+        if target is None:
+            self._gpu = None
+            self.info = DeviceInfo("numpy", schedule or "gpu", workgroup_size)
+        else:
+            opened = hasattr(target, "queue")
+            with adapters.lock_for(target.adapter if opened else target):
+                raw = target if opened else adapters.open_adapter(target, portable)
+                self.info = adapters.describe_device(raw, schedule, workgroup_size, portable)
+            self._gpu = Gpu(raw)
+        self.name = self.info.name
+
+    @property
+    def is_numpy(self) -> bool:
+        """Whether it evaluates with NumPy, and runs no shaders."""
+        return self._gpu is None
+
+    @property
+    def gpu(self) -> Gpu:
+        """The runtime's side of the wgpu device. `gpu.raw` is the `wgpu.GPUDevice`."""
+        if self._gpu is None:
+            raise DeviceError("the NumPy device runs no shaders; use sd.Device('wgpu')")
+        return self._gpu
+
+    @property
+    def stats(self) -> Stats:
+        """A snapshot of the counters. On NumPy they stay at zero."""
+        return Stats() if self._gpu is None else self._gpu.stats
+
+    @property
+    def memory_budget(self) -> int:
+        """The most bytes that may be allocated; more raises `LimitError`. Assign to change it."""
+        return self.gpu.memory_budget
+
+    @memory_budget.setter
+    def memory_budget(self, nbytes: int) -> None:
+        if not isinstance(nbytes, int) or nbytes <= 0:
+            raise ConfigError(f"memory_budget must be a positive number of bytes, got {nbytes!r}")
+        self.gpu.memory_budget = nbytes
+
+    def array(self, data: ArrayLike, dtype: DTypeLike | None = None) -> DeviceArray:
+        """A copy of `data` on this device. With no dtype, wide numbers are narrowed to 32 bits."""
+        array = to_array(data, dtype)
+        if self._gpu is None:
+            return DeviceArray(self, array.copy())
+        with self._gpu.locked():
+            result = self.zeros(array.shape, array.dtype)
+            self._gpu.write(result.stored.buffer, to_stored(array))
+        return result
+
+    def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> DeviceArray:
+        """An array of zeros on this device."""
+        sizes, kind = as_shape(shape), as_dtype(dtype)
+        if not all(isinstance(size, int) and size >= 0 for size in sizes):
+            raise ShapeError(f"the sizes of a device array must be ints of at least 0, got {sizes}")
+        if self._gpu is None:
+            return DeviceArray(self, np.zeros(static(sizes), kind))
+        return DeviceArray(self, self._allocate(static(sizes), kind))
+
+    def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Stored:
+        if dtype == float64:
+            raise UnsupportedError("WebGPU has no float64; use float32, or the NumPy device")
+        with self.gpu.locked():
+            return Stored(self.gpu.allocate(stored_bytes(math.prod(shape), dtype)), shape, dtype)
+
+    def __repr__(self) -> str:
+        schedule = "" if self.is_numpy else f"; {self.info.schedule} schedule"
+        return f"<Device: {self.name}{schedule}>"
+
+
+def as_device(device: Any) -> Device:
+    """The device for a `device=` argument. None means `SDGRAPH_DEVICE`, or else `"auto"`."""
+    if isinstance(device, Device):
+        return device
+    return Device(os.environ.get("SDGRAPH_DEVICE") or "auto" if device is None else device)
+
+
+def _resolve(spec: Any) -> Any:
+    """The adapter or open wgpu device that `spec` means, or None for NumPy."""
+    if not isinstance(spec, str):
+        if not hasattr(spec, "create_compute_pipeline"):
+            raise ConfigError(f"a device's spec must be a name or a wgpu.GPUDevice, got {spec!r}")
+        return spec
+    if spec == "auto" and not adapters.adapters():
+        _warn_of_fallback()
+        return None
+    return None if spec == "numpy" else adapters.find_adapter("wgpu" if spec == "auto" else spec)
+
+
+@functools.cache
+def _warn_of_fallback() -> None:
+    message = f"wgpu found no adapter, so sdgraph runs on NumPy; {adapters.DRIVER_ADVICE}"
+    warnings.warn_explicit(message, RuntimeWarning, *user_location())

@@ -1,0 +1,53 @@
+"""Runs a program with NumPy, one primitive at a time, through each op's `reference`."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from sdgraph.base.dims import Sizes
+from sdgraph.base.dtypes import Array
+from sdgraph.base.errors import Error, ShapeError
+from sdgraph.base.shapes import evaluate_shape
+from sdgraph.compiler.program import Program
+from sdgraph.graph.kinds import CheckOp
+from sdgraph.graph.variable import Node, Variable
+
+
+def evaluate(program: Program, given: Mapping[Variable, Array], sizes: Sizes) -> list[Array]:
+    """The program's results. They may share memory with one another and with `given`."""
+    values = dict(given)
+    values.update({x: x.cell.read() for x in program.leaves() if x.cell and x not in given})
+    results = set(program.results)
+    last_reader = {x: node for node in program.nodes for x in node.inputs if x not in results}
+    with np.errstate(all="ignore"):
+        for node in program.nodes:
+            arrays = _run(node, [values[x] for x in node.inputs], sizes)
+            values.update(zip(node.outputs, arrays, strict=True))
+            for x in node.inputs:
+                if last_reader.get(x) is node:
+                    values.pop(x, None)
+    return [values[result] for result in program.results]
+
+
+def check_failure(node: Node) -> Error:
+    """The error of a check, with the line that added it."""
+    assert isinstance(node.op, CheckOp)
+    error = node.op.failure()
+    return type(error)(f"{error}; no update was applied\n  at {node.location}")
+
+
+def _run(node: Node, inputs: list[Array], sizes: Sizes) -> list[Array]:
+    op = node.op
+    if isinstance(op, CheckOp) and not np.broadcast_arrays(*inputs)[1].all():
+        raise check_failure(node)
+    if op.config.dims():
+        op = type(op)(op.config.specialise(sizes))
+    arrays = op.reference(*inputs)
+    expected = [evaluate_shape(output.shape, sizes) for output in node.outputs]
+    found = [np.shape(array) for array in arrays] if isinstance(arrays, list | tuple) else arrays
+    if not isinstance(found, list) or found != expected:
+        raise ShapeError(
+            f"the reference of {op.name} must return a list of arrays with the inferred shapes "
+            f"{expected}, got {found!r:.200}\n  at {node.location}"
+        )
+    return [np.asarray(array, y.dtype) for array, y in zip(arrays, node.outputs, strict=True)]

@@ -1,0 +1,140 @@
+"""Executors: some outputs and updates of a graph, compiled once and run many times."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+from sdgraph.base.device_info import DeviceInfo
+from sdgraph.base.errors import ConfigError, DTypeError, GraphError, ShapeError
+from sdgraph.compiler.plan import Plan
+from sdgraph.compiler.program import select
+from sdgraph.graph.building import transaction
+from sdgraph.graph.operands import as_variables, graph_of, is_scalar
+from sdgraph.graph.variable import Operand, Variable
+from sdgraph.graph.walk import Structure
+from sdgraph.runtime.device import Device, as_device
+from sdgraph.runtime.feeds import Feeds
+from sdgraph.runtime.runners import GpuRunner, NumpyRunner, Planner
+
+#: The executors that `run` keeps for each graph.
+_KEPT_EXECUTORS = 16
+_caching = threading.Lock()
+
+
+class Executor:
+    """Computes `outputs` and applies `updates`. It opens its device at its first run.
+
+    Args:
+        outputs: a variable, or a list or dict of them.
+        updates: the new value of some parameters and states. They and the outputs are all computed
+            from the old values.
+        device: a `Device` or its spec. None means `SDGRAPH_DEVICE`, or else `"auto"`.
+        training: the value of `graph.training`, which turns on dropout and batch statistics.
+    """
+
+    def __init__(
+        self,
+        outputs: Any,
+        *,
+        updates: Mapping[Variable, Operand] | None = None,
+        device: Any = None,
+        training: bool = False,
+    ) -> None:
+        with transaction("Executor"):
+            self._outputs = Structure(outputs, "outputs")
+            states = Structure(list(updates or ()), "the keys of updates").variables
+            if not self._outputs.variables and not states:
+                raise GraphError("there must be at least one output or update")
+            self.graph = graph_of(*self._outputs.variables, *states)
+            values = {state: _new_value(state, value) for state, value in (updates or {}).items()}
+            for variable in (*self._outputs.variables, *values.values()):
+                if variable.tape is not self.graph.tape:
+                    raise GraphError(
+                        f"{variable} exists only inside a subgraph; return it from there"
+                    )
+        self.training = bool(training)
+        self._program = select(self.graph, self._outputs.variables, values)
+        self._spec = device
+        self._planners: dict[DeviceInfo, Planner] = {}
+
+    @cached_property
+    def device(self) -> Device:
+        """The device that it runs on."""
+        return as_device(self._spec)
+
+    @cached_property
+    def runner(self) -> GpuRunner | NumpyRunner:
+        """The program, compiled for the device."""
+        if self.device.is_numpy:
+            return NumpyRunner(self._program, self.training, self.device)
+        return GpuRunner(self._planner(self.device.info), self.device)
+
+    def run(self, feeds: Feeds | None = None, *, fetch: bool = True, repeat: int = 1) -> Any:
+        """Run once, and return NumPy arrays in the form of `outputs`.
+
+        Args:
+            feeds: data by placeholder or name. Placeholders that are not needed are ignored.
+            fetch: False gives `DeviceArray`s, without waiting for them.
+            repeat: run this many times with no transfer in between, and return the last results.
+        """
+        if not isinstance(repeat, Integral) or repeat < 1:
+            raise ConfigError(f"repeat must be an int of at least 1, got {repeat!r}")
+        return self.pack(self.runner.run(feeds, fetch, repeat))
+
+    def pack(self, results: list[Any]) -> Any:
+        """One item for each output, in the form of `outputs`."""
+        return self._outputs.pack(results)
+
+    def plan(self, feeds: Feeds | None = None, *, target: DeviceInfo | None = None) -> Plan:
+        """The plan for these feeds, without running. A shape tuple may stand for an array.
+
+        With a `target`, no adapter is needed. On NumPy, it is the plan for WebGPU's defaults.
+        """
+        if target is not None and not isinstance(target, DeviceInfo):
+            raise ConfigError(
+                f"target must be an sd.DeviceInfo, such as device.info, got {target!r}"
+            )
+        planner = self._planner(target or self.device.info)
+        return planner.plan(planner.signature.sizes(planner.signature.shapes(feeds)))
+
+    def _planner(self, info: DeviceInfo) -> Planner:
+        if info not in self._planners:
+            self._planners[info] = Planner(self._program, self.training, info)
+        return self._planners[info]
+
+
+def run(
+    outputs: Any, feeds: Feeds | None = None, *, device: Any = None, training: bool = False
+) -> Any:
+    """Compute `outputs`, a variable or a list or dict of them. A repeat reuses the executor."""
+    structure = Structure(outputs, "outputs")
+    if not structure.variables:
+        return structure.pack([])
+    graph, device = graph_of(*structure.variables), as_device(device)
+    key = (device, bool(training), len(graph.updates), *map(id, structure.variables))
+    with _caching:
+        kept: dict[Hashable, Executor] = graph.attachments.setdefault(Executor, {})
+        executor = kept.pop(key, None)
+        kept[key] = executor = executor or Executor(
+            structure.variables, device=device, training=training
+        )
+        if len(kept) > _KEPT_EXECUTORS:
+            del kept[next(iter(kept))]
+    return structure.pack(executor.run(feeds))
+
+
+def _new_value(state: Variable, value: Operand) -> Variable:
+    if state.kind not in ("parameter", "state"):
+        raise GraphError(f"only a parameter or a state can be updated, not {state}")
+    if is_scalar(value):
+        return state.graph.literal(value, state.dtype, state.shape)
+    new = as_variables(state, value)[1]
+    if new.shape != state.shape:
+        raise ShapeError(f"the new value of {state} must have its shape, got {new}")
+    if new.dtype != state.dtype:
+        raise DTypeError(f"the new value of {state} must have its dtype, got {new}; use astype")
+    return new

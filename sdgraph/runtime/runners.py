@@ -1,0 +1,177 @@
+"""The two ways to run an executor's program: as plans on a wgpu device, and with NumPy."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Hashable
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from sdgraph.base.device_info import DeviceInfo
+from sdgraph.base.dims import Sizes
+from sdgraph.base.dtypes import Array
+from sdgraph.base.errors import LimitError
+from sdgraph.base.shapes import evaluate_shape
+from sdgraph.compiler.describe import failure_number
+from sdgraph.compiler.fuse import fuse
+from sdgraph.compiler.pipeline import lower, make_plan
+from sdgraph.compiler.plan import Plan
+from sdgraph.compiler.program import Program
+from sdgraph.graph.kinds import CheckOp
+from sdgraph.kernels.storage import to_stored
+from sdgraph.runtime.arrays import DeviceArray
+from sdgraph.runtime.bound import BoundPlan, Pool
+from sdgraph.runtime.commands import Commands, Status, Stored
+from sdgraph.runtime.device import Device
+from sdgraph.runtime.evaluator import check_failure, evaluate
+from sdgraph.runtime.feeds import Fed, Feeds, Signature
+from sdgraph.runtime.residence import Weight, status_of
+
+#: The sets of sizes whose plans an executor keeps.
+_KEPT_PLANS = 16
+
+
+class Planner:
+    """A program fused for a kind of device, which makes a plan for any sizes."""
+
+    def __init__(self, declared: Program, training: bool, info: DeviceInfo) -> None:
+        self.program = lower(declared, training=training)
+        self.signature = Signature(declared, self.program)
+        self._info, self._fused = info, fuse(self.program, info)
+
+    def plan(self, sizes: Sizes) -> Plan:
+        """The plan for the values of the symbols."""
+        return make_plan(self._fused, self._info, sizes)
+
+
+class Ready(NamedTuple):
+    bound: BoundPlan
+    outputs: list[Stored]
+    updated: list[Weight]
+
+
+class GpuRunner:
+    """Runs plans. A warm run does no graph work and makes no bind groups."""
+
+    def __init__(self, planner: Planner, device: Device) -> None:
+        self.planner, self._device, self._gpu = planner, device, device.gpu
+        self._pool: Pool = weakref.WeakValueDictionary()
+        self._ready: dict[Hashable, Ready] = {}
+        checks = [node for node in planner.program.nodes if isinstance(node.op, CheckOp)]
+        self._checks = bool(checks)
+        with self._gpu.locked():
+            self._status = status_of(planner.program.graph, self._gpu)
+        self._status.failures |= {failure_number(n): partial(check_failure, n) for n in checks}
+
+    def run(self, feeds: Feeds | None, fetch: bool, repeat: int) -> list[Array] | list[DeviceArray]:
+        """One submission, and with `fetch` one wait."""
+        fed = self.convert(feeds)
+        ready = self.prepare(fed)
+        with self._gpu.locked():
+            commands = Commands(self._gpu)
+            self.encode(commands, ready, fed, repeat)
+            if fetch:
+                return commands.submit(ready.outputs, self.statuses(fed))
+            results = self.new_outputs(ready, fed)
+            self.copy_outputs(commands, ready, results)
+            commands.submit()
+            return results
+
+    def convert(self, feeds: Feeds | None) -> Fed:
+        """The feeds as host arrays, or as arrays on this device."""
+        return {
+            x: data.numpy()
+            if isinstance(data, DeviceArray) and data.device is not self._device
+            else data
+            for x, data in self.planner.signature.convert(feeds).items()
+        }
+
+    def prepare(self, fed: Fed) -> Ready:
+        """The bound plan for the shapes of these feeds. Call it without holding the device."""
+        key = tuple((id(x), data.shape) for x, data in fed.items())
+        with self._gpu.locked():
+            ready = self._ready.pop(key, None) or self._bind(fed)
+            self._ready[key] = ready
+        for weight in ready.bound.weights.values():
+            weight.fetch_if_stale()
+        return ready
+
+    def encode(self, commands: Commands, ready: Ready, fed: Fed, repeat: int = 1) -> None:
+        """Add the run to `commands`. Host feeds take effect before the whole submission."""
+        bound = ready.bound
+        for weight in bound.weights.values():
+            weight.refresh()
+        for x in self.planner.signature.read:
+            data, target = fed[x], bound.handles[bound.plan.leaves[x]]
+            if isinstance(data, DeviceArray):
+                commands.copy(data.stored.buffer, target, data.stored.nbytes)
+            else:
+                self._gpu.write(target, to_stored(data))
+        for _ in range(repeat):
+            bound.encode(commands)
+        self._status.unread |= self._checks
+        for weight in ready.updated:
+            commands.on_submit(weight.mark_updated)
+
+    def statuses(self, fed: Fed) -> frozenset[Status]:
+        """The checks on which the results of a run with these feeds depend."""
+        inherited = (data.statuses for data in fed.values() if isinstance(data, DeviceArray))
+        return frozenset([self._status]).union(*inherited)
+
+    def new_outputs(self, ready: Ready, fed: Fed) -> list[DeviceArray]:
+        """Arrays for the caller to keep, since the plan's own buffers are reused."""
+        stored = (y._replace(buffer=self._gpu.allocate(y.nbytes)) for y in ready.outputs)
+        return [DeviceArray(self._device, array, self.statuses(fed)) for array in stored]
+
+    def copy_outputs(self, commands: Commands, ready: Ready, targets: list[DeviceArray]) -> None:
+        """Add the copies that fill the arrays of `new_outputs`."""
+        for source, target in zip(ready.outputs, targets, strict=True):
+            commands.copy(source.buffer, target.stored.buffer, source.nbytes)
+
+    def _bind(self, fed: Fed) -> Ready:
+        program = self.planner.program
+        sizes = self.planner.signature.sizes({x: data.shape for x, data in fed.items()})
+        plan = self.planner.plan(sizes)
+        if len(self._ready) >= _KEPT_PLANS:
+            del self._ready[next(iter(self._ready))]
+        try:
+            bound = BoundPlan(plan, self._gpu, self._pool, self._status)
+        except LimitError:  # the plans for other sizes may be what fills the memory
+            self._ready.clear()
+            bound = BoundPlan(plan, self._gpu, self._pool, self._status)
+        outputs = [
+            Stored(bound.handles[buffer], evaluate_shape(y.shape, sizes), y.dtype)
+            for y, buffer in zip(program.outputs, plan.outputs, strict=True)
+        ]
+        return Ready(bound, outputs, [bound.weights[state] for state in program.updates])
+
+
+class NumpyRunner:
+    """Runs the program with NumPy. It gives the same results and errors, without shaders."""
+
+    _updating = threading.Lock()
+
+    def __init__(self, declared: Program, training: bool, device: Device) -> None:
+        self._device = device
+        self._program = lower(declared, training=training, for_numpy=True)
+        self._signature = Signature(declared, self._program)
+
+    def run(self, feeds: Feeds | None, fetch: bool, repeat: int) -> list[Array] | list[DeviceArray]:
+        """Evaluate, then apply the updates."""
+        program = self._program
+        fed = {x: np.asarray(data) for x, data in self._signature.convert(feeds).items()}
+        sizes = self._signature.sizes({x: data.shape for x, data in fed.items()})
+        for _ in range(repeat):
+            with self._updating if program.updates else nullcontext():
+                results = [np.array(y, order="C") for y in evaluate(program, fed, sizes)]
+                for state, new in zip(
+                    program.updates, results[len(program.outputs) :], strict=True
+                ):
+                    assert state.cell is not None
+                    state.cell.write(new)
+        outputs = results[: len(program.outputs)]
+        return outputs if fetch else [DeviceArray(self._device, output) for output in outputs]

@@ -1,0 +1,3 @@
+"""Checks for custom ops and gradients."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Training loops, built on the public interface."""
+
+__all__: list[str] = []

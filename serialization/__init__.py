@@ -1,0 +1,3 @@
+"""Files: the `.sdg` format, weights, and ONNX."""
+
+__all__: list[str] = []

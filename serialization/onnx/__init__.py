@@ -1,0 +1,3 @@
+"""ONNX import and export."""
+
+__all__: list[str] = []

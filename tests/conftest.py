@@ -1,0 +1,34 @@
+"""Fixtures for the devices under test. A missing adapter is a failure, never a skip."""
+
+import os
+
+import numpy as np
+import pytest
+
+import sdgraph as sd
+
+os.environ["SDGRAPH_DEVICE"] = "wgpu"
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    """The wgpu adapter, with each family of schedules."""
+    return sd.Device("wgpu", schedule=request.param)
+
+
+@pytest.fixture(params=["numpy", "cpu", "gpu"])
+def any_device(request):
+    """NumPy, then the wgpu adapter with each family of schedules."""
+    if request.param == "numpy":
+        return sd.Device("numpy")
+    return sd.Device("wgpu", schedule=request.param)
+
+
+@pytest.fixture
+def g():
+    return sd.Graph(seed=0)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
