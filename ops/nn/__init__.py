@@ -5,6 +5,7 @@ from sdgraph.ops.nn.attention import *
 from sdgraph.ops.nn.convolution import *
 from sdgraph.ops.nn.convolution_variants import *
 from sdgraph.ops.nn.dropout import *
+from sdgraph.ops.nn.linear import *
 from sdgraph.ops.nn.multi_head import *
 from sdgraph.ops.nn.normalization import *
 from sdgraph.ops.nn.pooling import *

@@ -3,10 +3,14 @@
 import numpy as np
 
 from sdgraph.base.dtypes import FLOATS
+from sdgraph.base.errors import ConfigError
+from sdgraph.graph.building import builder
+from sdgraph.graph.variable import Variable
 from sdgraph.ops.comparison import where
+from sdgraph.ops.exponential import sigmoid
 from sdgraph.ops.formulas import unary
 
-__all__ = ["relu"]
+__all__ = ["gelu", "relu"]
 
 relu = unary(
     "relu",
@@ -16,3 +20,11 @@ relu = unary(
     lambda g, x, y: where(y <= 0, 0, g),
     takes=FLOATS,
 )
+
+
+@builder
+def gelu(x: Variable, approximate: str = "none") -> Variable:
+    """`x` times the normal distribution's function at `x`, by its `"tanh"` approximation."""
+    if approximate != "tanh":
+        raise ConfigError(f"approximate must be 'tanh', got {approximate!r}")
+    return x * sigmoid(1.5957691216057308 * (x + 0.044715 * x**3))

@@ -3,18 +3,19 @@
 from dataclasses import dataclass
 
 from sdgraph.base.dtypes import accumulator
-from sdgraph.base.shapes import Axes, as_axes, require_shape
+from sdgraph.base.shapes import Axes, as_axes, as_axis, require_shape, size_of
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import as_variable, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.arithmetic import square
+from sdgraph.ops.comparison import where
 from sdgraph.ops.exponential import rsqrt
 from sdgraph.ops.reductions import mean
 from sdgraph.ops.views import reshape
 
-__all__ = ["layer_norm"]
+__all__ = ["batch_norm", "layer_norm"]
 
 
 @dataclass(frozen=True)
@@ -81,3 +82,31 @@ def layer_norm(
     x = as_variable(x)
     axes = tuple(sorted(as_axes(axis, x.ndim)))
     return scale_and_shift(Standardize(axes=axes, eps=eps).single(x), axes, weight, bias)
+
+
+@builder
+def batch_norm(
+    x: Operand,
+    running_mean: Variable,
+    running_var: Variable,
+    weight: "Operand | None" = None,
+    bias: "Operand | None" = None,
+    *,
+    axis: int = -1,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Variable:
+    """Standardise each channel: by the batch in training, else by the running statistics."""
+    x = as_variable(x)
+    graph, axis = x.graph, as_axis(axis, x.ndim)
+    others = tuple(other for other in range(x.ndim) if other != axis)
+    centred = scale_and_shift(x, (axis,), None, -running_mean)
+    running = cast(scale_and_shift(centred, (axis,), rsqrt(running_var + eps), None), x.dtype)
+    y = where(graph.training, Standardize(axes=others, eps=eps).single(x), running)
+    wide, count = cast(x, accumulator(x.dtype)), size_of(x.shape[other] for other in others)
+    centre = mean(wide, others, keepdims=True)
+    variance = mean(square(wide - centre), others) * count / (count - 1)
+    for state, new in ((running_mean, reshape(centre, variance.shape)), (running_var, variance)):
+        moved = cast(state + momentum * (new - state), state.dtype)
+        graph.add_update(state, where(graph.training, moved, state), trigger=y)
+    return scale_and_shift(y, (axis,), weight, bias)

@@ -1,3 +1,12 @@
-"""Layers: functions that create their parameters."""
+"""Layers: functions that create their parameters, under `name=`.
 
-__all__: list[str] = []
+With `name=None` a layer takes the first free one of `dense`, `dense_1` and so on. A name used twice
+raises, unless the later call has `reuse=True`, which shares the earlier call's parameters.
+"""
+
+from sdgraph.base.exports import star_exports
+from sdgraph.layers.convolution import *
+from sdgraph.layers.linear import *
+from sdgraph.layers.normalization import *
+
+__all__ = star_exports(__name__)

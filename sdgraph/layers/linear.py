@@ -1,0 +1,74 @@
+"""Dense and embedding layers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from sdgraph.base.dtypes import Array, as_dtype
+from sdgraph.graph.building import builder
+from sdgraph.graph.config import register_config
+from sdgraph.graph.initializers import Initializer, normal
+from sdgraph.graph.operands import as_variable
+from sdgraph.graph.variable import Variable
+from sdgraph.layers.parameters import count, features, layer
+from sdgraph.ops import nn
+
+__all__ = ["dense", "embedding"]
+
+
+@builder
+def dense(
+    x: Variable,
+    units: int,
+    *,
+    name: str | None = None,
+    reuse: bool = False,
+    bias: bool = True,
+    init: Initializer | None = None,
+    bias_init: Initializer | None = None,
+) -> Variable:
+    """`x @ weight + bias` on the last axis, with a `weight` of shape `(inputs, units)`."""
+    x, units = as_variable(x), count(units, "units")
+    with layer(x, "dense", name, reuse) as own:
+        weight = own.parameter("weight", (features(x), units), init)
+        return nn.linear(x, weight, own.bias(bias, (units,), bias_init))
+
+
+@builder
+def embedding(
+    indices: Variable,
+    rows: int,
+    width: int,
+    *,
+    name: str | None = None,
+    reuse: bool = False,
+    padding_idx: int | None = None,
+    init: Initializer | None = None,
+    dtype: DTypeLike = "float32",
+) -> Variable:
+    """The rows at `indices` of a `weight` of shape `(rows, width)`, which starts standard normal.
+
+    The row `padding_idx` starts as zeros, and gets no gradient.
+    """
+    indices, shape = as_variable(indices), (count(rows, "rows"), count(width, "width"))
+    with layer(indices, "embedding", name, reuse, as_dtype(dtype)) as own:
+        init = init or normal()
+        if padding_idx is not None:
+            init = ZeroRow(init, padding_idx)
+        return nn.embedding(indices, own.parameter("weight", shape, init), padding_idx=padding_idx)
+
+
+@register_config("init.zero_row")
+@dataclass(frozen=True)
+class ZeroRow(Initializer):
+    """Another initialiser's value, with zeros in one row."""
+
+    others: Initializer
+    row: int
+
+    def draw(self, generator: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        self.require("row", -shape[0] <= self.row < shape[0], f"a padding_idx below {shape[0]}")
+        values = np.array(self.others.draw(generator, shape))
+        values[self.row] = 0
+        return values

@@ -1,0 +1,93 @@
+"""How a layer names its parameters, and creates them or finds them again."""
+
+import itertools
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from sdgraph.base.dims import Size
+from sdgraph.base.dtypes import DType, float32
+from sdgraph.base.errors import ConfigError, GraphError, ShapeError
+from sdgraph.base.shapes import Shape, require_shape
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.initializers import Initializer, zeros
+from sdgraph.graph.variable import Variable
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """The parameters and states of one call of a layer."""
+
+    graph: Graph
+    dtype: DType
+    reuse: bool
+
+    def parameter(self, name: str, shape: Shape, init: Initializer | None = None) -> Variable:
+        """The parameter `name`. With no `init`, it starts as `g.parameter` decides."""
+        return self._earlier(name, shape) if self.reuse else self._new(name, shape, init)
+
+    def bias(self, wanted: bool, shape: Shape, init: Initializer | None) -> Variable | None:
+        """The parameter `bias`, which starts as zeros, if it is wanted."""
+        return self.parameter("bias", shape, init or zeros()) if wanted else None
+
+    def state(self, name: str, shape: Shape, init: Initializer, dtype: DType) -> Variable:
+        """The state `name`."""
+        if self.reuse:
+            return self._earlier(name, shape)
+        self._require_free(name)
+        return self.graph.state(name, shape, dtype, init=init)
+
+    def _new(self, name: str, shape: Shape, init: Initializer | None) -> Variable:
+        self._require_free(name)
+        return self.graph.parameter(name, shape, self.dtype, init=init)
+
+    def _require_free(self, name: str) -> None:
+        if (name := self.graph.names.qualified(name)) in self.graph:
+            raise GraphError(f"{name!r} exists; choose another name, or share it with reuse=True")
+
+    def _earlier(self, name: str, shape: Shape) -> Variable:
+        if (name := self.graph.names.qualified(name)) not in self.graph:
+            raise GraphError(f"reuse=True needs {name!r}, which no earlier call has created")
+        require_shape(self.graph[name].shape, shape, f"to be reused here, {name!r}")
+        return self.graph[name]
+
+
+@contextmanager
+def layer(
+    x: Variable, kind: str, name: str | None, reuse: bool, dtype: DType | None = None
+) -> Iterator[Parameters]:
+    """The scope of a layer on `x`. Its parameters have `dtype`, else that of a float `x`."""
+    if name is None and reuse:
+        raise ConfigError("reuse=True needs the name of the earlier call")
+    if dtype is None:
+        dtype = x.dtype if x.dtype.kind == "f" else float32
+    with x.graph.scope(_free_name(x.graph, kind) if name is None else name):
+        yield Parameters(x.graph, dtype, reuse)
+
+
+def _free_name(graph: Graph, kind: str) -> str:
+    taken = {leaf.name.rpartition("/")[0] for leaf in graph.leaves}
+    names = (f"{kind}_{number}" if number else kind for number in itertools.count())
+    return next(name for name in names if graph.names.qualified(name) not in taken)
+
+
+def count(value: int, what: str) -> int:
+    """An argument that must be a positive int."""
+    if not hasattr(value, "__index__") or operator.index(value) < 1:
+        raise ConfigError(f"{what} must be a positive int, got {value!r}")
+    return operator.index(value)
+
+
+def width(size: Size, what: str = "the input's last axis") -> int:
+    """A size of the input that decides a parameter's shape, and so must be static."""
+    if not isinstance(size, int):
+        raise ShapeError(f"{what} must be static, since it sizes the parameters; got {size}")
+    return size
+
+
+def features(x: Variable) -> int:
+    """The static size of the last axis."""
+    if not x.ndim:
+        raise ShapeError("the input must have at least 1 axis, got a scalar")
+    return width(x.shape[-1])
