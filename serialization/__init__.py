@@ -1,3 +1,5 @@
 """Files: the `.sdg` format, weights, and ONNX."""
 
-__all__: list[str] = []
+from sdgraph.serialization.sdg import load, save
+
+__all__ = ["load", "save"]
