@@ -1,3 +1,4 @@
-"""Random arrays."""
+"""Random arrays, from a counter-based generator. Every device draws the same bits."""
 
-__all__: list[str] = []
+from sdgraph.ops.random import *
+from sdgraph.ops.random import __all__ as __all__

@@ -1,3 +1,142 @@
-"""Dropout."""
+"""Dropout. Its mask is never stored: whoever needs an element of it computes that element again."""
 
-__all__: list[str] = []
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from sdgraph.base.dtypes import Array, DType, accumulator, as_dtype, bool_, int64, require_dtype
+from sdgraph.base.shapes import ArrayType, Axes, Shape, as_axes, require_shape
+from sdgraph.graph.building import builder
+from sdgraph.graph.config import Config
+from sdgraph.graph.kinds import InlineOp
+from sdgraph.graph.op import Op, Variables, register_op
+from sdgraph.graph.operands import as_variable, cast, literal_of, promoted
+from sdgraph.graph.tape import recording_of
+from sdgraph.graph.variable import Operand, Variable
+from sdgraph.kernels.code import Code
+from sdgraph.kernels.index import Index
+from sdgraph.kernels.scalars import Expr
+from sdgraph.kernels.values import Value
+from sdgraph.ops.random_bits import StreamConfig, run_key
+
+__all__ = ["dropout"]
+
+#: The bits of each draw that decide whether to drop. A float32 holds a rate to as many.
+_PRECISION = 24
+
+
+def require_rate(config: Config, name: str) -> None:
+    """Raise `ConfigError` unless the field `name` is a probability."""
+    config.require(name, 0 <= getattr(config, name) <= 1, "from 0 to 1")
+
+
+@dataclass(frozen=True)
+class FactorConfig(StreamConfig):
+    p: float
+    dtype: Literal["float32", "float64"]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_rate(self, "p")
+
+    @property
+    def threshold(self) -> int:
+        """The least draw that is kept."""
+        return math.ceil(self.p * (1 << _PRECISION))
+
+    @property
+    def gain(self) -> float:
+        """What a kept element is multiplied by."""
+        return 1 / (1 - self.p) if self.p < 1 else 0.0
+
+
+@register_op("dropout_factor")
+class DropoutFactor(InlineOp):
+    """From a key and a bool: zero or `1 / (1 - p)` at random if the bool is true, else one."""
+
+    config: FactorConfig
+
+    def infer_dtypes(self, key: DType, active: DType) -> Sequence[DType]:
+        require_dtype(key, (int64,), "the key's dtype")
+        require_dtype(active, (bool_,), "the dtype of training")
+        return [as_dtype(self.config.dtype)]
+
+    def infer_shapes(self, key: Shape, active: Shape) -> Sequence[Shape]:
+        require_shape(key, (), "the key")
+        require_shape(active, (), "training")
+        return [self.config.shape]
+
+    def element(self, code: Code, inputs: Sequence[Value], output: ArrayType, index: Index) -> Expr:
+        (key, active), config, dtype = inputs, self.config, output.dtype
+        kept = (
+            f"({config.bits_at(code, key, index)}.y >> {32 - _PRECISION}u) >= {config.threshold}u"
+        )
+        factor = code.select(kept, code.constant(config.gain, dtype), code.zero(dtype))
+        return code.select(active.at(code, ()), factor, code.constant(1, dtype))
+
+    def rereads(self, operand: Shape, output: Shape) -> bool:
+        return True
+
+    def is_view(self, inputs: Variables) -> bool:
+        return True
+
+    def reference(self, key: Array, active: Array) -> Sequence[Array]:
+        config = self.config
+        kept = config.bits(key).astype(np.uint64) >> (64 - _PRECISION) >= config.threshold
+        return [np.where(active, kept * config.gain, 1)]
+
+    def simplify(self, inputs: Variables, output: Variable) -> Variable | None:
+        inactive = literal_of(inputs[1]) is False
+        return output.graph.literal(1, output.dtype, output.shape) if inactive else None
+
+
+def dropout_factor(shape: Shape, dtype: DType, p: float, active: Variable) -> Variable:
+    """What dropout multiplies an array of `shape` and `dtype` by. For use in an op's `expand`."""
+    stream = recording_of(active.graph).draw_stream()
+    config = FactorConfig.from_properties(
+        {"shape": shape, "stream": stream, "p": p, "dtype": accumulator(dtype).name}
+    )
+    return DropoutFactor(config).single(run_key(active.graph), active)
+
+
+@dataclass(frozen=True)
+class DropoutConfig(Config):
+    p: float = 0.5
+    shared_axes: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_rate(self, "p")
+
+
+@register_op("dropout")
+class Dropout(Op):
+    """Dropout of its first input, in training or where its second input is true."""
+
+    config: DropoutConfig
+
+    def expand(self, x: Variable, active: Variable | None = None) -> Variables:
+        shared = as_axes(self.config.shared_axes, x.ndim)
+        shape = tuple(1 if axis in shared else size for axis, size in enumerate(x.shape))
+        active = x.graph.training if active is None else active
+        return [cast(x * dropout_factor(shape, x.dtype, self.config.p, active), x.dtype)]
+
+
+@builder
+def dropout(
+    x: Operand, p: float = 0.5, training: bool | Variable | None = None, *, shared_axes: Axes = ()
+) -> Variable:
+    """In training, zero each element with probability `p`, and divide the others by `1 - p`.
+
+    Args:
+        training: whether to drop, as a bool or a bool scalar. By default it is the run's mode.
+        shared_axes: axes along which one decision holds. `(1, 2)` drops whole NHWC channels.
+    """
+    (x,) = promoted(x, floating=True)
+    op = Dropout(DropoutConfig(p, as_axes(shared_axes, x.ndim)))
+    if op.config.p == 0:
+        return x
+    return op.single(x) if training is None else op.single(x, as_variable(training, x.graph))

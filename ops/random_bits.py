@@ -1,0 +1,146 @@
+"""Where randomness comes from. Nothing is drawn in sequence: every element's bits are computed.
+
+    key = threefry(... threefry(threefry(seed, run counter), rank) ..., each loop's index)
+    bits = threefry(key ^ stream, the element's row-major address)
+
+The key is one scalar that all of a run's random nodes share. A node keeps its stream for life, so
+its gradient sees the same bits, and so does every device.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sdgraph.base.dtypes import Array, DType, int32, int64, require_dtype, to_array
+from sdgraph.base.errors import ConfigError, GraphError
+from sdgraph.base.shapes import ArrayType, Shape, require_shape, static
+from sdgraph.graph.building import transaction
+from sdgraph.graph.config import Config
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.kinds import ElementwiseOp, InlineOp
+from sdgraph.graph.op import Op, Variables, register_op
+from sdgraph.graph.operands import cast, graph_of
+from sdgraph.graph.tape import recording_of, top_level
+from sdgraph.graph.variable import Variable
+from sdgraph.kernels.code import Code
+from sdgraph.kernels.index import Index, flatten, setting
+from sdgraph.kernels.scalars import Expr
+from sdgraph.kernels.threefry import threefry
+from sdgraph.kernels.values import Value
+from sdgraph.ops.views import ShapeConfig
+
+#: The names of the two states that a graph gets with its first random node.
+COUNTER, RANK = "random/counter", "random/rank"
+
+
+@register_op("threefry")
+class Threefry(ElementwiseOp):
+    """The random bits of a counter under a key. They serve as a new key."""
+
+    def infer_dtypes(self, key: DType, counter: DType) -> Sequence[DType]:
+        require_dtype(key, (int64,), "the key's dtype")
+        require_dtype(counter, (int64,), "the counter's dtype")
+        return [int64]
+
+    def expression(self, key: str, counter: str) -> str:
+        return f"threefry({key}, {counter})"
+
+    def reference(self, key: Array, counter: Array) -> Sequence[Array]:
+        return [threefry(key, counter)]
+
+
+@dataclass(frozen=True)
+class StreamConfig(Config):
+    shape: Shape
+    stream: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("stream", 0 <= self.stream < 1 << 63, "from 0 to 2**63 - 1")
+
+    def bits(self, key: Array) -> Array:
+        """The int64 bits of every element."""
+        shape = static(self.shape)
+        addresses = np.arange(np.prod(shape, dtype=int64), dtype=int64).reshape(shape)
+        return threefry(np.asarray(key ^ self.stream), addresses)
+
+    def bits_at(self, code: Code, key: Value, index: Index) -> Expr:
+        """Print the bits of one element. The stream is a uniform, so like layers share shaders."""
+        words = np.array([self.stream], "<i8").view("<i4").tolist()
+        low, high = (
+            code.index(setting(f"stream{self.stream}_{n}", word)) for n, word in enumerate(words)
+        )
+        own_key = code.let(f"{key.at(code, ())} ^ bitcast<vec2<u32>>(vec2({low}, {high}))", int64)
+        address = code.index(flatten(index, self.shape))
+        return code.let(f"threefry({own_key}, vec2(u32({address}), 0u))", int64)
+
+
+@register_op("stream_bits")
+class StreamBits(InlineOp):
+    """The bits of one stream under a key."""
+
+    config: StreamConfig
+
+    def infer_dtypes(self, key: DType) -> Sequence[DType]:
+        require_dtype(key, (int64,), "the key's dtype")
+        return [int64]
+
+    def infer_shapes(self, key: Shape) -> Sequence[Shape]:
+        require_shape(key, (), "the key")
+        return [self.config.shape]
+
+    def element(self, code: Code, inputs: Sequence[Value], output: ArrayType, index: Index) -> Expr:
+        return self.config.bits_at(code, inputs[0], index)
+
+    def rereads(self, operand: Shape, output: Shape) -> bool:
+        return True
+
+    def reference(self, key: Array) -> Sequence[Array]:
+        return [self.config.bits(key)]
+
+
+@register_op("random_bits")
+class RandomBits(Op):
+    """64 random bits for each element, which differ from run to run."""
+
+    config: ShapeConfig
+
+    def expand(self) -> Variables:
+        graph = graph_of()
+        config = StreamConfig(self.config.shape, recording_of(graph).draw_stream())
+        return [StreamBits(config).single(run_key(graph))]
+
+
+def run_key(graph: Graph) -> Variable:
+    """The key of this run, on this rank, in this iteration of the loops that are being built."""
+    key = graph.literal(np.uint64(graph.seed).view(int64), int64)
+    for part in (*_states(graph), *recording_of(graph).loop_indices):
+        key = Threefry().single(key, cast(part, int64))
+    return key
+
+
+def set_rank(graph: Graph, rank: int) -> None:
+    """Give this process random numbers of its own, among others that run the same graph.
+
+    The rank is saved with the graph's states, so each process sets its own after loading.
+    """
+    if not isinstance(rank, int | np.integer) or not 0 <= rank < 1 << 31:
+        raise ConfigError(f"rank must be an int from 0 to 2**31 - 1, got {rank!r}")
+    with transaction("set_rank"):
+        _states(graph)[1].value = to_array(rank, int32)
+
+
+def _states(graph: Graph) -> tuple[Variable, Variable]:
+    """The run counter and the rank. The counter advances in every run that reads it."""
+    with top_level(graph), graph.names.scope(""):
+        if COUNTER not in graph:
+            counter = graph.state(COUNTER, dtype=int64, value=0)
+            graph.add_update(counter, counter + 1, trigger=counter)
+        if RANK not in graph:
+            graph.state(RANK, dtype=int32, value=0)
+    for name, dtype in ((COUNTER, int64), (RANK, int32)):
+        found = graph[name]
+        if (found.kind, found.shape, found.dtype) != ("state", (), dtype):
+            raise GraphError(f"random ops need the name {name!r}, which {found} has; rename it")
+    return graph[COUNTER], graph[RANK]
