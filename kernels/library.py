@@ -6,6 +6,7 @@ NaN. So the functions here test a float's bits, and choose with `select`.
 
 import re
 import textwrap
+from collections.abc import Iterable
 
 _FUNCTIONS: dict[str, str] = {}
 _CALL = re.compile(r"\b(\w+)\(")
@@ -17,6 +18,13 @@ def define(source: str) -> None:
     for match in _DEFINITION.finditer(textwrap.dedent(source)):
         if _FUNCTIONS.setdefault(match[1], match[0]) != match[0]:
             raise ValueError(f"the WGSL function {match[1]} is already defined")
+
+
+def polynomial(name: str, coefficients: Iterable[float]) -> str:
+    """The source of a function that evaluates a polynomial, whose constant term comes first."""
+    last, *others = reversed([f"{coefficient:.9e}" for coefficient in coefficients])
+    steps = "".join(f"    total = total * x + {coefficient};\n" for coefficient in others)
+    return f"fn {name}(x: f32) -> f32 {{\n    var total = {last};\n{steps}    return total;\n}}"
 
 
 def used_by(source: str) -> list[str]:
@@ -69,6 +77,8 @@ define("""
     // An int64 is two words, low first.
     fn widen_i64(x: i32) -> vec2<u32> { return bitcast<vec2<u32>>(vec2(x, x >> 31u)); }
     fn negate_i64(a: vec2<u32>) -> vec2<u32> { return add_i64(~a, vec2(1u, 0u)); }
+    fn is_negative_i64(a: vec2<u32>) -> bool { return bitcast<i32>(a.y) < 0; }
+    fn abs_i64(a: vec2<u32>) -> vec2<u32> { return select(a, negate_i64(a), is_negative_i64(a)); }
     fn max_i64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> { return select(a, b, less_i64(a, b)); }
     fn min_i64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> { return select(b, a, less_i64(a, b)); }
 
@@ -79,6 +89,10 @@ define("""
     fn add_i64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
         let low = a.x + b.x;
         return vec2(low, a.y + b.y + u32(low < a.x));
+    }
+
+    fn subtract_i64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
+        return vec2(a.x - b.x, a.y - b.y - u32(a.x < b.x));
     }
 
     // The upper word of the 64-bit product.

@@ -1,13 +1,20 @@
 """The array functions, one file for each family. A file's `__all__` is what it adds to `sd`."""
 
 from sdgraph.ops.arithmetic import *
+from sdgraph.ops.bitwise import *
 from sdgraph.ops.casting import *
 from sdgraph.ops.comparison import *
 from sdgraph.ops.creation import *
 from sdgraph.ops.exponential import *
+from sdgraph.ops.floats import *
 from sdgraph.ops.gather import *
 from sdgraph.ops.indexing import *
 from sdgraph.ops.joining import *
+from sdgraph.ops.powers import *
 from sdgraph.ops.products import *
+from sdgraph.ops.ranges import *
 from sdgraph.ops.reductions import *
+from sdgraph.ops.rounding import *
+from sdgraph.ops.special import *
+from sdgraph.ops.trigonometry import *
 from sdgraph.ops.views import *

@@ -3,15 +3,18 @@
 import numpy as np
 
 from sdgraph.base.dtypes import FLOATS, NUMBERS
+from sdgraph.graph.building import builder
 from sdgraph.graph.op import Gradients
-from sdgraph.graph.variable import Variable
+from sdgraph.graph.operands import promoted
+from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.library import define
-from sdgraph.ops.comparison import where
+from sdgraph.ops.comparison import greater, isnan, less, where
 from sdgraph.ops.formulas import Unary, binary, unary
 
 __all__ = [
     "abs",
     "add",
+    "clip",
     "divide",
     "maximum",
     "minimum",
@@ -41,7 +44,6 @@ MINIMUM = {
 
 define("""
     fn sign_f32(x: f32) -> f32 { return select(f32(x > 0.0) - f32(x < 0.0), x, is_nan(x)); }
-    fn is_negative_i64(x: vec2<u32>) -> bool { return bitcast<i32>(x.y) < 0; }
 
     fn sign_i64(x: vec2<u32>) -> vec2<u32> {
         return widen_i64(select(i32(any(x != vec2(0u))), -1, is_negative_i64(x)));
@@ -60,7 +62,7 @@ subtract = binary(
     "subtract",
     "`x1 - x2`.",
     np.subtract,
-    {"int64": "add_i64({0}, negate_i64({1}))", "other": "{0} - {1}"},
+    {"int64": "subtract_i64({0}, {1})", "other": "{0} - {1}"},
     lambda g, a, b, y: [g, -g],
     takes=NUMBERS,
     neutral=(None, 0),
@@ -100,7 +102,7 @@ abs = unary(
     "abs",
     "The absolute value. Its gradient at 0 is 0.",
     np.abs,
-    {"int64": "select({0}, negate_i64({0}), is_negative_i64({0}))", "other": "abs({0})"},
+    {"int64": "abs_i64({0})", "other": "abs({0})"},
     lambda g, x, y: g * sign(x),
     takes=NUMBERS,
 )
@@ -127,3 +129,17 @@ square = unary(
 reciprocal = unary(
     "reciprocal", "`1 / x`.", np.reciprocal, "1.0 / {0}", lambda g, x, y: -g * y * y, takes=FLOATS
 )
+
+
+@builder
+def clip(x: Operand, /, min: "Operand | None" = None, max: "Operand | None" = None) -> Variable:
+    """`x`, kept between `min` and `max`. An element that is on a bound keeps its whole gradient."""
+    if min is None and max is None:
+        return positive(x)
+    given = [
+        (bound, beyond) for bound, beyond in ((min, less), (max, greater)) if bound is not None
+    ]
+    x, *bounds = promoted(x, *(bound for bound, _ in given))
+    for bound, (_, beyond) in zip(bounds, given, strict=True):
+        x = where(where(isnan(bound), True, beyond(x, bound)), bound, x)
+    return x

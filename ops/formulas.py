@@ -95,6 +95,16 @@ def unary(
     return core(_named(function, name, doc))
 
 
+def float_function(
+    name: str,
+    doc: str,
+    numpy: Callable[..., Any],
+    derivative: Callable[[Variable, Variable, Variable], Variable],
+) -> Unary:
+    """`unary`, for a function of floats whose WGSL is the library's `<name>_f32`."""
+    return unary(name, doc, numpy, f"{name}_f32({{0}})", derivative, takes=FLOATS)
+
+
 def binary(
     name: str,
     doc: str,

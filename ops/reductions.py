@@ -8,7 +8,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from sdgraph.base.dims import Size
-from sdgraph.base.dtypes import Array, DType, accumulator, as_dtype, bool_, int32, promote
+from sdgraph.base.dtypes import (
+    Array,
+    DType,
+    accumulator,
+    as_dtype,
+    bool_,
+    int32,
+    promote,
+    require_dtype,
+)
 from sdgraph.base.shapes import Axes, Shape, as_axes, as_axis, require_at_least, size_of
 from sdgraph.graph.building import builder, core
 from sdgraph.graph.config import Config
@@ -19,12 +28,12 @@ from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.rows import Reduction
 from sdgraph.kernels.scalars import Formula
 from sdgraph.kernels.values import Result, Value
-from sdgraph.ops.arithmetic import ADD, MAXIMUM, MINIMUM
+from sdgraph.ops.arithmetic import ADD, MAXIMUM, MINIMUM, MULTIPLY
 from sdgraph.ops.comparison import isnan, where
 from sdgraph.ops.creation import iota
 from sdgraph.ops.views import broadcast_to, reshape
 
-__all__ = ["argmax", "argmin", "max", "mean", "min", "sum"]
+__all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "sum"]
 
 
 @dataclass(frozen=True)
@@ -132,6 +141,24 @@ class Min(Extreme):
     combine, ufunc = MINIMUM, np.minimum
 
 
+class Truth(Reduce):
+    """A reduction of bools which, unlike an extreme, has a value for no elements."""
+
+    def infer_dtypes(self, x: DType) -> Sequence[DType]:
+        require_dtype(x, (bool_,), "the dtype")
+        return [x]
+
+
+@register_op("any")
+class AnyTrue(Truth):
+    combine, ufunc = ADD, np.logical_or
+
+
+@register_op("all")
+class AllTrue(Truth):
+    combine, ufunc = MULTIPLY, np.logical_and
+
+
 @register_op("mean")
 class Mean(Op):
     config: ReduceConfig
@@ -181,6 +208,20 @@ def min(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable
     """The least element over `axis`. NaN wins, and ties share the gradient evenly."""
     x = as_variable(x)
     return Min(reduce_config(x, axis, keepdims)).single(x)
+
+
+@builder
+def any(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+    """Whether some element over `axis` is true, or is not zero."""
+    x = cast(as_variable(x), bool_)
+    return AnyTrue(reduce_config(x, axis, keepdims)).single(x)
+
+
+@builder
+def all(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+    """Whether every element over `axis` is true, or is not zero."""
+    x = cast(as_variable(x), bool_)
+    return AllTrue(reduce_config(x, axis, keepdims)).single(x)
 
 
 @builder

@@ -1,0 +1,73 @@
+"""Functions of a float's sign and of its neighbours, which work on its bits."""
+
+import numpy as np
+
+from sdgraph.base.dtypes import FLOATS, bool_
+from sdgraph.graph.building import builder
+from sdgraph.graph.operands import as_variable
+from sdgraph.graph.variable import Operand, Variable
+from sdgraph.kernels.library import define
+from sdgraph.ops.arithmetic import sign
+from sdgraph.ops.comparison import isnan, where
+from sdgraph.ops.formulas import Binary, binary, unary
+
+__all__ = ["copysign", "nan_to_num", "nextafter", "signbit"]
+
+define("""
+    // The bits of the float that is next to `a` on the side of `b`, where `sign` is the sign's bit.
+    fn step_bits(a: u32, b: u32, sign: u32) -> u32 {
+        let inward = ((a ^ b) >= sign) | (b < a);
+        let next = select(select(a + 1u, a - 1u, inward), (b & sign) | 1u, (a & ~sign) == 0u);
+        return select(next, b, (a == b) | (((a | b) & ~sign) == 0u));
+    }
+
+    fn nextafter_f32(a: f32, b: f32) -> f32 {
+        let bits = step_bits(bitcast<u32>(a), bitcast<u32>(b), 0x80000000u);
+        return select(nan(), bitcast<f32>(bits), ordered(a, b));
+    }
+
+    fn nextafter_f16(a: f32, b: f32) -> f32 {
+        let both = pack2x16float(vec2(a, b));
+        let bits = step_bits(both & 0xffffu, both >> 16u, 0x8000u);
+        return select(nan(), unpack2x16float(bits).x, ordered(a, b));
+    }
+""")
+
+signbit = unary(
+    "signbit",
+    "Whether the sign bit is set, as it is for -0.0.",
+    np.signbit,
+    "sign_bit({0})",
+    takes=FLOATS,
+    gives=bool_,
+)
+copysign: Binary = binary(
+    "copysign",
+    "The size of `x1` with the sign of `x2`.",
+    np.copysign,
+    "copy_sign({0}, {1})",
+    lambda g, a, b, y: [g * sign(a) * sign(y), 0 * copysign(1, b)],
+    takes=FLOATS,
+)
+nextafter = binary(
+    "nextafter",
+    "The float next to `x1` in the direction of `x2`. The gradient goes to `x1`.",
+    np.nextafter,
+    {"float16": "nextafter_f16({0}, {1})", "float": "nextafter_f32({0}, {1})"},
+    lambda g, a, b, y: [g, 0 * copysign(1, b)],
+    takes=FLOATS,
+)
+
+
+@builder
+def nan_to_num(
+    x: Operand, /, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Variable:
+    """`x` with numbers in place of NaN and infinity. An infinity's default is the dtype's limit."""
+    x = as_variable(x)
+    if x.dtype.kind != "f":
+        return x
+    largest = float(np.finfo(x.dtype).max)
+    bounded = where(x == np.inf, largest if posinf is None else posinf, x)
+    bounded = where(x == -np.inf, -largest if neginf is None else neginf, bounded)
+    return where(isnan(x), nan, bounded)

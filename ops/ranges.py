@@ -1,0 +1,180 @@
+"""Arrays whose elements are a formula of their positions. Like literals, they take no memory."""
+
+import math
+from typing import Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from sdgraph.base import dims
+from sdgraph.base.dims import Dim, Size
+from sdgraph.base.dtypes import (
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    accumulator,
+    as_dtype,
+    float32,
+    int32,
+    promote,
+    require_dtype,
+    to_array,
+)
+from sdgraph.base.errors import ConfigError, ShapeError
+from sdgraph.base.shapes import as_axis, as_size
+from sdgraph.graph.building import builder
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.operands import as_variable, as_variables, cast, graph_of, is_scalar
+from sdgraph.graph.variable import Operand, Variable
+from sdgraph.ops.checks import Check, CheckConfig
+from sdgraph.ops.comparison import where
+from sdgraph.ops.creation import iota
+from sdgraph.ops.views import broadcast_to, expand_dims, reshape
+
+__all__ = ["arange", "eye", "linspace", "meshgrid", "one_hot", "tril", "triu"]
+
+
+@builder
+def arange(
+    start: float | Size,
+    /,
+    stop: float | Size | None = None,
+    step: float = 1,
+    *,
+    dtype: DTypeLike | None = None,
+    graph: Graph | None = None,
+) -> Variable:
+    """The numbers from `start` up to `stop`, `step` apart. With one argument, from 0 up to it."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    if not all(map(is_scalar, (start, stop, step))):
+        raise ShapeError(
+            "the bounds and the step decide the size, so they must be numbers or symbolic dims, "
+            f"got {start!r}, {stop!r} and {step!r}"
+        )
+    graph = graph_of(start, stop, graph=graph)
+    length = _count(start, stop, step)
+    natural = promote(
+        *(int32 if isinstance(x, Dim) else to_array(x).dtype for x in (start, stop, step)), int32
+    )
+    dtype = as_dtype(dtype, natural)
+    require_dtype(dtype, NUMBERS, "dtype")
+    if dtype.kind != "f" and not any(isinstance(x, Dim) for x in (start, length)) and length:
+        to_array([int(start), int(start + step * (length - 1))], dtype)
+    positions = cast(iota(graph, length), promote(natural, accumulator(dtype)))
+    positions = positions if step == 1 else positions * step
+    return cast(positions if start == 0 else positions + start, dtype)
+
+
+def _count(start: float | Size, stop: float | Size, step: float) -> Size:
+    if isinstance(step, Dim) or step == 0:
+        raise ShapeError(f"the step must be a number other than 0, got {step}")
+    if not any(isinstance(x, float | np.floating) for x in (start, stop, step)):
+        distance = as_size(stop) - as_size(start)
+        distance = dims.maximum(distance if step > 0 else -distance, 0)
+        return dims.ceil_divide(distance, abs(int(step)))
+    if isinstance(start, Dim) or isinstance(stop, Dim):
+        raise ShapeError("with a symbolic bound, give ints only, and dtype= for a float result")
+    steps = (stop - start) / step
+    if not math.isfinite(steps):
+        raise ShapeError(f"the bounds and the step must be finite, got {start}, {stop} and {step}")
+    return max(math.ceil(steps), 0)
+
+
+@builder
+def linspace(
+    start: Operand,
+    stop: Operand,
+    /,
+    num: Size = 50,
+    *,
+    dtype: DTypeLike | None = None,
+    endpoint: bool = True,
+    graph: Graph | None = None,
+) -> Variable:
+    """`num` evenly spaced floats from `start` to `stop`. Arrays as bounds add axes at the end."""
+    graph, num = graph_of(start, stop, num, graph=graph), as_size(num)
+    given = [x.dtype for x in (start, stop) if isinstance(x, Variable) and x.dtype.kind == "f"]
+    dtype = as_dtype(dtype, promote(*given or [float32]))
+    require_dtype(dtype, FLOATS, "dtype")
+    steps = cast(iota(graph, num), accumulator(dtype))
+    first, last = (cast(x, steps.dtype) for x in as_variables(steps, start, stop)[1:])
+    steps = reshape(steps, (num,) + (1,) * max(first.ndim, last.ndim))
+    intervals = dims.maximum(num - 1 if endpoint else num, 1)
+    step = (last - first) / intervals
+    # Each half counts from its own end, so that both ends are exact.
+    back = last - step * (intervals - steps)
+    return cast(where(2 * steps <= intervals, first + step * steps, back), dtype)
+
+
+@builder
+def eye(
+    n_rows: Size,
+    n_cols: Size | None = None,
+    /,
+    *,
+    k: Size = 0,
+    dtype: DTypeLike | None = None,
+    graph: Graph | None = None,
+) -> Variable:
+    """A matrix with ones on the diagonal that lies `k` above the main one, and zeros elsewhere."""
+    graph = graph_of(n_rows, n_cols, graph=graph)
+    offsets = _diagonals(graph, as_size(n_rows), as_size(n_rows if n_cols is None else n_cols))
+    return cast(offsets == as_size(k), as_dtype(dtype, float32))
+
+
+@builder
+def tril(x: Operand, /, k: Size = 0) -> Variable:
+    """`x` with zeros above the diagonal `k` of its last two axes."""
+    x = _matrices(x)
+    return where(_diagonals(x.graph, *x.shape[-2:]) <= as_size(k), x, False)
+
+
+@builder
+def triu(x: Operand, /, k: Size = 0) -> Variable:
+    """`x` with zeros below the diagonal `k` of its last two axes."""
+    x = _matrices(x)
+    return where(_diagonals(x.graph, *x.shape[-2:]) >= as_size(k), x, False)
+
+
+def _matrices(x: Operand) -> Variable:
+    x = as_variable(x)
+    if x.ndim < 2:
+        raise ShapeError(f"the input must have at least 2 axes, got shape {x.shape}")
+    return x
+
+
+def _diagonals(graph: Graph, rows: Size, columns: Size) -> Variable:
+    """For each element of a matrix, how far above the main diagonal it is."""
+    return iota(graph, columns) - expand_dims(iota(graph, rows), 1)
+
+
+@builder
+def meshgrid(*arrays: Operand, indexing: Literal["xy", "ij"] = "xy") -> tuple[Variable, ...]:
+    """Each vector, spread over the grid of all. `"xy"` swaps the grid's first two axes."""
+    if indexing not in ("xy", "ij"):
+        raise ConfigError(f"indexing must be 'xy' or 'ij', got {indexing!r}")
+    vectors = as_variables(*arrays) if arrays else []
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    grid = tuple(vectors[axis].size for axis in axes)
+    return tuple(
+        broadcast_to(reshape(x, (x.size,) + (1,) * (len(grid) - 1 - axis)), grid)
+        for x, axis in zip(vectors, axes, strict=True)
+    )
+
+
+@builder
+def one_hot(
+    indices: Operand, /, num_classes: Size, *, axis: int = -1, dtype: DTypeLike | None = None
+) -> Variable:
+    """A new axis with 1 at each index and 0 elsewhere. An index outside the axis fails the run."""
+    indices, num_classes = as_variable(indices), as_size(num_classes)
+    require_dtype(indices.dtype, INTEGERS, "the indices' dtype")
+    indices, axis = cast(indices, promote(indices.dtype, int32)), as_axis(axis, indices.ndim + 1)
+    problem = CheckConfig(f"one_hot: an index is outside [0, {num_classes})")
+    indices = Check(problem).single(indices, (indices >= 0) & (indices < num_classes))
+    classes = reshape(
+        iota(indices.graph, num_classes), (num_classes,) + (1,) * (indices.ndim - axis)
+    )
+    return cast(expand_dims(indices, axis) == classes, as_dtype(dtype, float32))
