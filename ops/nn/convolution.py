@@ -55,7 +55,7 @@ class ConvConfig(WindowConfig):
         require_rank(sizes, self.rank(), "the spatial sizes")
         known = self.kernel is not None or self.padding == "same"
         self.require("kernel", known, "set, to work out an output size")
-        return self.place(sizes, self._for_each_axis(self.kernel or 1)).positions
+        return self.place(sizes, self.per_axis(self.kernel or 1)).positions
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class _Convolving(Op):
         if not (self.depthwise and len(w) == rank + 1):
             require_rank(w, rank + 2, "the weights")
         if config.kernel is not None:
-            require_shape(w[:rank], config._for_each_axis(config.kernel), "by `kernel`, the window")
+            require_shape(w[:rank], config.per_axis(config.kernel), "by `kernel`, the window")
         if 0 in w[:rank]:
             raise ShapeError(f"the kernel must not be empty, got weights of shape {w}")
         if self.depthwise:

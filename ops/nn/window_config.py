@@ -12,49 +12,29 @@ from sdgraph.ops.views import moveaxis
 PerAxis = int | tuple[int, ...]
 PaddingLike = str | int | tuple[int | tuple[int, int], ...]
 
+FORMATS_1D, FORMATS_3D = ("NWC", "NCW"), ("NDHWC", "NCDHW")
+
 
 @dataclass(frozen=True)
-class WindowConfig(Config):
-    """A base for configs with the fields `kernel`, `stride`, `padding`, `dilation`, `data_format`.
-
-    An int stands for every axis. Construction puts each field in one form, so equal windows make
-    equal configs: a tuple for each axis, and padding as `"valid"`, `"same"` or pairs.
-    """
+class ImageConfig(Config):
+    """A base for configs with the field `data_format`."""
 
     #: The data formats: channels last, then channels first.
     formats: ClassVar[tuple[str, str]] = ("NHWC", "NCHW")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        fields, rank = self.fields(), self.rank()
-        self.require(
-            "data_format", fields["data_format"] in self.formats, " or ".join(self.formats)
-        )
-        for name in ("kernel", "stride", "dilation"):
-            if fields[name] is not None:
-                sizes = self._for_each_axis(fields[name])
-                valid = len(sizes) == rank and min(sizes) > 0
-                self.require(name, valid, f"a positive int, or {rank} of them")
-                self._set(name, sizes)
-        if fields["padding"] not in ("valid", "same"):
-            given = () if isinstance(fields["padding"], str) else fields["padding"]
-            pairs = tuple((n, n) if isinstance(n, int) else n for n in self._for_each_axis(given))
-            valid = len(pairs) == rank and min(map(min, pairs)) >= 0
-            self.require("padding", valid, f"'valid', 'same', a size, or {rank} sizes or pairs")
-            self._set("padding", pairs if any(map(any, pairs)) else "valid")
+        known = self.fields()["data_format"] in self.formats
+        self.require("data_format", known, " or ".join(self.formats))
 
     @classmethod
     def rank(cls) -> int:
         """The number of spatial axes."""
         return len(cls.formats[0]) - 2
 
-    def _for_each_axis(self, value: Any) -> tuple[Any, ...]:
+    def per_axis(self, value: Any) -> tuple[Any, ...]:
+        """A field's value for each spatial axis."""
         return value if isinstance(value, tuple) else (value,) * self.rank()
-
-    def place(self, pixels: Shape, kernel: Shape) -> Window:
-        """The window of a kernel on an image of these spatial sizes."""
-        fields = self.fields()
-        return place_window(pixels, kernel, fields["stride"], fields["dilation"], fields["padding"])
 
     @property
     def channels_first(self) -> bool:
@@ -78,3 +58,33 @@ class WindowConfig(Config):
     def in_format(self, image: Variable) -> Variable:
         """The inverse of `channels_last`."""
         return moveaxis(image, -1, 1) if self.channels_first else image
+
+
+@dataclass(frozen=True)
+class WindowConfig(ImageConfig):
+    """A base for configs with the fields `kernel`, `stride`, `padding`, `dilation`, `data_format`.
+
+    An int stands for every axis. Construction puts each field in one form, so equal windows make
+    equal configs: a tuple for each axis, and padding as `"valid"`, `"same"` or pairs.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fields, rank = self.fields(), self.rank()
+        for name in ("kernel", "stride", "dilation"):
+            if fields[name] is not None:
+                sizes = self.per_axis(fields[name])
+                valid = len(sizes) == rank and min(sizes) > 0
+                self.require(name, valid, f"a positive int, or {rank} of them")
+                self._set(name, sizes)
+        if fields["padding"] not in ("valid", "same"):
+            given = () if isinstance(fields["padding"], str) else fields["padding"]
+            pairs = tuple((n, n) if isinstance(n, int) else n for n in self.per_axis(given))
+            valid = len(pairs) == rank and min(map(min, pairs)) >= 0
+            self.require("padding", valid, f"'valid', 'same', a size, or {rank} sizes or pairs")
+            self._set("padding", pairs if any(map(any, pairs)) else "valid")
+
+    def place(self, pixels: Shape, kernel: Shape) -> Window:
+        """The window of a kernel on an image of these spatial sizes."""
+        fields = self.fields()
+        return place_window(pixels, kernel, fields["stride"], fields["dilation"], fields["padding"])

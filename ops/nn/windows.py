@@ -1,4 +1,4 @@
-"""Sliding windows, as views: the common ground of convolution and pooling.
+"""Sliding windows: where they lie, and the views of them that a convolution multiplies.
 
 Images here are `(batch, *spatial, channels)`. Their patches are `(batch, *positions, *kernel,
 channels)`, and exist only as index arithmetic inside the kernel that reads them.
@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from sdgraph.base.dims import Size, ceil_divide, is_nonnegative, maximum
+from sdgraph.base.dims import Size, ceil_divide, is_nonnegative, maximum, minimum
 from sdgraph.base.dtypes import Array, DType, to_array
 from sdgraph.base.shapes import ArrayType, Shape, require_at_least, require_rank, static
 from sdgraph.graph.config import Config
@@ -152,6 +152,7 @@ def place_window(
     strides: tuple[int, ...],
     dilations: tuple[int, ...],
     padding: Padding,
+    ceil_mode: bool = False,
 ) -> Window:
     """Work out the padding and the positions. With `"same"`, an odd pixel goes at the end."""
     pads: list[tuple[Size, Size]] = []
@@ -164,7 +165,11 @@ def place_window(
             pads.append((total // 2, total - total // 2))
         else:
             pads.append((0, 0) if padding == "valid" else padding[axis])
-            count = (size + sum(pads[-1]) - extent) // stride + 1
+            slack = size + sum(pads[-1]) - extent
+            count = slack // stride + 1
+            if ceil_mode:  # the last window may overhang, but must start before the image ends
+                starts = ceil_divide(size + pads[-1][0], stride)
+                count = minimum(ceil_divide(slack, stride) + 1, starts)
         message = (
             f"kernel={kernel} with dilation={dilations} must fit in the image {pixels} with "
             f"padding={padding!r}, for an output size of at least 1"
