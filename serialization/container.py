@@ -26,6 +26,13 @@ def is_tensor_name(name: str) -> bool:
     return name != "__metadata__" and not re.search("[\ud800-\udfff]", name)
 
 
+def widen_bfloat16(words: Array) -> Array:
+    """The float32s whose upper halves these 16-bit words are."""
+    widened = words.astype(np.uint32)
+    widened <<= 16
+    return widened.view(np.float32)
+
+
 def write_tensors(
     path: PathLike, tensors: Mapping[str, Array], metadata: dict[str, str] | None = None
 ) -> None:
@@ -70,13 +77,11 @@ class TensorFile:
         return array
 
     def _bfloat16(self, name: str) -> Array:
-        # NumPy has no such dtype, so the library cannot return it. It is a float32's upper half.
+        # NumPy has no such dtype, so the library cannot return it.
         data_start, header = self._header
         start, end = header[name]["data_offsets"]
         words = np.fromfile(self._path, "<u2", (end - start) // 2, offset=data_start + start)
-        widened = words.astype(np.uint32)
-        widened <<= 16
-        return widened.view(np.float32).reshape(self.shape(name))
+        return widen_bfloat16(words).reshape(self.shape(name))
 
     @cached_property
     def _header(self) -> tuple[int, Any]:

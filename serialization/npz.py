@@ -1,0 +1,95 @@
+"""NumPy's `.npz` files. An array's shape can be had before it is read, and nothing is unpickled.
+
+`np.load` would allocate whatever a header claims, and `np.savez` takes some names as its options.
+"""
+
+import io
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from numpy.lib import format as npy
+
+from sdgraph.base.dtypes import Array
+from sdgraph.base.errors import FormatError
+from sdgraph.serialization.container import widen_bfloat16
+from sdgraph.serialization.limits import UnsupportedFileError
+from sdgraph.serialization.paths import PathLike, replacing
+
+_MAX_HEADER_BYTES = 10_000
+#: How NumPy writes the bfloat16 of `ml_dtypes`, and how JAX reads it back.
+_BFLOAT16 = np.dtype("V2")
+
+
+def is_member_name(name: str) -> bool:
+    """Whether an archive can store an array under `name`."""
+    return not re.search("[\0\ud800-\udfff]", name) and len(name.encode()) < 65_000
+
+
+def write_archive(path: PathLike, arrays: Mapping[str, Array]) -> None:
+    """Replace `path` with an `.npz` file."""
+    with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(name + ".npy", "w", force_zip64=True) as member:
+                npy.write_array(member, array, allow_pickle=False)
+
+
+class Archive:
+    """An open `.npz` file."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        self._members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+        self.names = list(self._members)
+        if len(self.names) != len(archive.infolist()):
+            raise FormatError("two of its arrays have the same name")
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """An array's shape, without reading it. Its elements are known to be numbers."""
+        info = self._members[name]
+        # Only these are unpacked a piece at a time, and NumPy writes no other.
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise UnsupportedFileError(f"{name!r} is compressed by a method that NumPy never uses")
+        with _blaming(f"the array {name!r}"), self._archive.open(info) as member:
+            start = io.BytesIO(member.read(_MAX_HEADER_BYTES))
+            first = npy.read_magic(start) == (1, 0)
+            read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+            shape, _, dtype = read_header(start)
+        if dtype.kind not in "biuf" and dtype != _BFLOAT16:
+            raise FormatError(
+                f"{name!r} must hold real numbers, got dtype {dtype!s:.80}; nothing is unpickled"
+            )
+        return shape
+
+    def read(self, name: str) -> Array:
+        """An array, whose `shape` the caller has accepted. bfloat16 becomes float32."""
+        with _blaming(f"the array {name!r}"), self._archive.open(self._members[name]) as member:
+            array: Array = npy.read_array(member, allow_pickle=False)
+            if member.read(1):  # reaching the end is also what has the checksum checked
+                raise ValueError("it has more data than its shape needs")
+        return widen_bfloat16(array.view("<u2")) if array.dtype == _BFLOAT16 else array
+
+
+@contextmanager
+def open_archive(path: Path) -> Iterator[Archive]:
+    """Open an `.npz` file."""
+    with path.open("rb") as file:
+        with _blaming("it"):
+            archive = zipfile.ZipFile(file)
+        with archive:
+            yield Archive(archive)
+
+
+@contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # zipfile, zlib and NumPy's parser raise a dozen kinds between them
+        raise FormatError(
+            f"{what} is cut short, damaged or of another format ({error!s:.200})"
+        ) from None

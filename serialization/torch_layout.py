@@ -1,0 +1,219 @@
+"""How PyTorch orders the elements of each weight, worked out from what the graph does with it.
+
+Shapes cannot tell: a square dense weight is transposed there and a square embedding is not. So a
+weight is followed, through views and elementwise ops, to the ops that use it. Where those disagree
+or say nothing, the weight is refused.
+"""
+
+import math
+from collections import defaultdict
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from sdgraph.base.dtypes import Array
+from sdgraph.base.errors import ConfigError, UnsupportedError
+from sdgraph.base.shapes import static
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.kinds import ElementwiseOp, IndexMapOp
+from sdgraph.graph.variable import Node, Variable
+from sdgraph.ops.gather import GatherRows
+from sdgraph.ops.joining import Concat
+from sdgraph.ops.nn.convolution import Convolution
+from sdgraph.ops.nn.linear import Embedding
+from sdgraph.ops.nn.window_config import WindowConfig
+from sdgraph.ops.products import Matmul
+from sdgraph.ops.views import Permute, Reshape
+
+Flattened = Literal["channels_first", "channels_last"]
+#: How a variable is laid out, next to a weight that it comes from.
+_Form = Literal["same", "transposed", "other"]
+
+
+class Arrangement(NamedTuple):
+    """A file's array is ours reshaped to `split`, permuted by `axes`, reshaped to `file_shape`."""
+
+    shape: tuple[int, ...]
+    split: tuple[int, ...]
+    axes: tuple[int, ...]
+    file_shape: tuple[int, ...]
+
+    def to_file(self, array: Array) -> Array:
+        """Our array, as the file has it."""
+        return array.reshape(self.split).transpose(self.axes).reshape(self.file_shape)
+
+    def from_file(self, array: Array) -> Array:
+        """The inverse of `to_file`."""
+        permuted = array.reshape([self.split[axis] for axis in self.axes])
+        return permuted.transpose(np.argsort(self.axes).tolist()).reshape(self.shape)
+
+
+def unchanged(weight: Variable) -> Arrangement:
+    """The arrangement of a file that holds a weight as we do."""
+    return _permuted(weight, tuple(range(weight.ndim)))
+
+
+def _permuted(
+    weight: Variable, axes: tuple[int, ...], split: tuple[int, ...] | None = None
+) -> Arrangement:
+    shape = static(weight.shape)
+    split = split or shape
+    return Arrangement(shape, split, axes, tuple(split[axis] for axis in axes))
+
+
+class _Features(NamedTuple):
+    """A last axis that holds a flattened image, whose channels were last."""
+
+    channels: int
+    #: Whether it is only that image, and has met no weight since.
+    plain: bool = True
+
+
+class TorchLayout:
+    """What one pass over a graph's forward nodes shows of its weights."""
+
+    def __init__(self, graph: Graph, flattened: Flattened | None) -> None:
+        self._flattened = flattened
+        self._data = set(graph.placeholders)
+        self._weighted = {x for x in graph.leaves if x.kind in ("parameter", "state") and x.ndim}
+        self._views: dict[Variable, dict[Variable, _Form]] = {
+            x: {x: "same"} for x in self._weighted if x.ndim > 1
+        }
+        self._images: set[Variable] = set()
+        self._features: dict[Variable, _Features] = {}
+        self._found: dict[Variable, set[Arrangement]] = defaultdict(set)
+        self._refusals: dict[Variable, Exception] = {}
+        for node in graph.nodes:
+            if node.phase == "forward":
+                self._visit(node)
+
+    def arrangement(self, weight: Variable) -> Arrangement:
+        """How PyTorch holds `weight`. It raises where that is not certain."""
+        if weight in self._refusals:
+            raise self._refusals[weight]
+        found = self._found[weight]
+        if len(found) == 1:
+            return next(iter(found))
+        if not found and sum(size != 1 for size in weight.shape) <= 1:
+            return unchanged(weight)
+        raise _unknown(
+            weight,
+            "its uses call for different ones"
+            if found
+            else "no dense layer, convolution or embedding uses it",
+        )
+
+    def _visit(self, node: Node) -> None:
+        for slot, x in enumerate(node.inputs):
+            for weight, form in self._views.get(x, {}).items():
+                if found := self._use(node, slot, weight, form):
+                    self._found[weight].add(found)
+                if onward := _form_after(node, x, form, self._meets_data(node)):
+                    forms = self._views.setdefault(node.outputs[0], {})
+                    forms[weight] = onward if forms.get(weight, onward) == onward else "other"
+        self._follow_images(node)
+        if self._meets_data(node):
+            self._data.update(node.outputs)
+        elif not self._weighted.isdisjoint(node.inputs):
+            self._weighted.update(node.outputs)
+
+    def _meets_data(self, node: Node) -> bool:
+        return not self._data.isdisjoint(node.inputs)
+
+    def _use(self, node: Node, slot: int, weight: Variable, form: _Form) -> Arrangement | None:
+        """What one use of a weight says of its arrangement, if anything."""
+        op = node.op
+        if isinstance(op, Convolution) and slot == 1 and form == "same":
+            return _convolution(weight, op)
+        if isinstance(op, Matmul) and slot == 1 and weight.ndim == 2 and form != "other":
+            return self._dense(weight, form, self._features.get(node.inputs[0]))
+        if isinstance(op, Embedding | GatherRows) and form != "transposed":
+            return unchanged(weight)
+        if isinstance(op, ElementwiseOp | Concat) and self._meets_data(node):
+            on_image = weight.ndim > 2 and not self._images.isdisjoint(node.inputs)
+            return None if on_image or form == "transposed" else unchanged(weight)
+        return None
+
+    def _dense(self, weight: Variable, form: _Form, features: _Features | None) -> Arrangement:
+        shape = static(weight.shape)
+        if form == "same" and "weight" not in weight.name.rpartition("/")[2]:
+            # Not an `nn.Linear`'s, so it lies however the model's author chose.
+            if shape[0] == shape[1]:
+                self._refusals[weight] = _unknown(weight, "it is square and not named 'weight'")
+            arrangement = unchanged(weight)
+        else:
+            arrangement = _permuted(weight, (1, 0) if form == "same" else (0, 1))
+        if features is None or self._flattened == "channels_last":
+            return arrangement
+        if self._flattened is None:
+            self._refusals[weight] = ConfigError(
+                f"{weight} reads a flattened image, so its order depends on the PyTorch model; "
+                "pass flattened='channels_first' if that flattens NCHW, as most do, and "
+                "flattened='channels_last' if it moves the channels last before"
+            )
+        elif not features.plain or arrangement.axes != (1, 0):
+            self._refusals[weight] = _unknown(
+                weight,
+                "it reads a flattened image in a way that no reordering of its rows undoes "
+                "(move the channels first in the graph, before flattening)",
+            )
+        else:
+            split = (shape[0] // features.channels, features.channels, shape[1])
+            return Arrangement(shape, split, (2, 1, 0), shape[::-1])
+        return arrangement
+
+    def _follow_images(self, node: Node) -> None:
+        """Note which outputs are images with channels last, and which are such images flattened."""
+        op, y = node.op, node.outputs[0]
+        image = next((x for x in node.inputs if x in self._images), None)
+        flat = next((x for x in node.inputs if x in self._features), None)
+        if isinstance(op.config, WindowConfig):
+            if not op.config.channels_first:
+                self._images.add(y)
+        elif not y.ndim:
+            return
+        elif image is not None and isinstance(op, Reshape):
+            channels, merged = image.shape[-1], y.shape[-1]
+            if merged == channels:
+                self._images.update([y] if y.ndim > 2 else [])
+            elif isinstance(channels, int) and channels > 1 and merged % channels == 0:
+                self._features[y] = _Features(channels)
+        elif image is not None:
+            moved = isinstance(op, Permute) and op.config.axes[-1] != y.ndim - 1
+            if y.ndim > 2 and not moved:
+                self._images.add(y)
+        elif flat is not None and not isinstance(op, Matmul):
+            same = y.shape[-1] == flat.shape[-1]
+            if same or isinstance(op, Concat):
+                found = {self._features[x] for x in node.inputs if x in self._features}
+                plain = same and len(found) == 1 and self._weighted.isdisjoint(node.inputs)
+                features = self._features[flat]
+                self._features[y] = features if plain else features._replace(plain=False)
+
+
+def _form_after(node: Node, x: Variable, form: _Form, meets_data: bool) -> _Form | None:
+    """The form of a weight in a node's output, given that in its input `x`. None if it is gone."""
+    op, y = node.op, node.outputs[0]
+    if isinstance(op, ElementwiseOp) and y.shape == x.shape:
+        return form
+    if meets_data or not isinstance(op, ElementwiseOp | IndexMapOp):
+        return None
+    if not isinstance(op, Permute):
+        return "other"
+    if op.config.axes == (1, 0) and form != "other":
+        return "same" if form == "transposed" else "transposed"
+    return None
+
+
+def _convolution(weight: Variable, op: Convolution) -> Arrangement:
+    """Ours is `(*kernel, inputs, outputs)`, and PyTorch's is `(outputs, inputs, *kernel)`."""
+    shape, rank = static(weight.shape), op.config.rank()
+    split = (*shape[:rank], 1, math.prod(shape[rank:])) if op.depthwise else shape
+    return _permuted(weight, (rank + 1, rank, *range(rank)), split)
+
+
+def _unknown(weight: Variable, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"cannot tell how PyTorch orders the axes of {weight}: {reason}; leave it out of the "
+        "file, load the rest with strict=False, and assign its .value yourself"
+    )

@@ -1,0 +1,162 @@
+"""Weights without their graph, in npz and safetensors files. Loading is all or nothing."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from sdgraph.base.dtypes import Array, to_array
+from sdgraph.base.errors import ConfigError, DTypeError, FormatError, GraphError
+from sdgraph.graph.cell import Cell
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.variable import Variable
+from sdgraph.ops.random_bits import COUNTER, RANK
+from sdgraph.serialization import container, npz
+from sdgraph.serialization.limits import reading
+from sdgraph.serialization.paths import PathLike, as_path
+from sdgraph.serialization.private import left_out
+from sdgraph.serialization.sdg import require_graph
+from sdgraph.serialization.torch_layout import Arrangement, Flattened, TorchLayout, unchanged
+
+Layout = Literal["native", "torch"]
+_Source = container.TensorFile | npz.Archive
+
+
+class Unmatched(NamedTuple):
+    """The names, as a file would have them, that only the graph has and that only the file has."""
+
+    missing: list[str]
+    unexpected: list[str]
+
+
+class _Format(NamedTuple):
+    open: Callable[[Path], AbstractContextManager[_Source]]
+    write: Callable[[Path, Mapping[str, Array]], None]
+    takes_name: Callable[[str], bool]
+
+
+_FORMATS = {
+    ".npz": _Format(npz.open_archive, npz.write_archive, npz.is_member_name),
+    ".safetensors": _Format(
+        container.open_tensors, container.write_tensors, container.is_tensor_name
+    ),
+}
+
+
+def save_weights(
+    graph: Graph, path: PathLike, *, layout: Layout = "native", flattened: Flattened | None = None
+) -> None:
+    """Write the parameters and states, by name, to an `.npz` or `.safetensors` file.
+
+    `layout` and `flattened` are those of `load_weights`.
+    """
+    weights, path = _weights(graph, layout, flattened), as_path(path)
+    file_format = _format_of(path)
+    for name in weights:
+        if not file_format.takes_name(name):
+            raise GraphError(f"a {path.suffix} file cannot hold the name {name!r:.80}; rename it")
+    arrangements = _arrangements(graph, weights, layout, flattened)
+    file_format.write(
+        path, {name: arrangements[name].to_file(_cell(x).read()) for name, x in weights.items()}
+    )
+
+
+def load_weights(
+    graph: Graph,
+    path: PathLike,
+    *,
+    strict: bool = True,
+    layout: Layout = "native",
+    flattened: Flattened | None = None,
+) -> Unmatched:
+    """Set the parameters and states from an `.npz` or `.safetensors` file, by name.
+
+    A mismatch raises `FormatError` with every name at fault, and changes nothing.
+
+    Args:
+        strict: if False, pass over the names that only one side has. They are returned.
+        layout: `"torch"` reads a `state_dict`: dots for slashes, and PyTorch's order of axes.
+        flattened: for `"torch"`, where the channels were when that model flattened an image for a
+            dense layer: `"channels_first"`, as they usually are, or `"channels_last"`.
+    """
+    weights, path = _weights(graph, layout, flattened), as_path(path)
+    with reading(path), _format_of(path).open(path) as source:
+        names = set(source.names)
+        if layout == "torch":
+            names -= {n for n in names - set(weights) if n.endswith("num_batches_tracked")}
+        matched = {name: x for name, x in weights.items() if name in names}
+        unmatched = Unmatched([n for n in weights if n not in names], sorted(names - set(weights)))
+        arrangements = _arrangements(graph, matched, layout, flattened)
+        problems = _describe(unmatched) if strict else []
+        arrays = {}
+        for name, variable in matched.items():
+            wanted, found = arrangements[name].file_shape, source.shape(name)
+            if found != wanted:
+                problems.append(f"misshapen: {name!r} must be {wanted}, got {found}")
+                continue
+            try:
+                array = arrangements[name].from_file(source.read(name))
+                arrays[variable] = to_array(array, variable.dtype)
+            except DTypeError as error:
+                problems.append(f"wrong dtype: {name!r}: {error}")
+        if problems:
+            raise FormatError("\n  ".join(["its weights do not fit the graph", *problems]))
+    if weights and not matched:
+        warnings.warn(f"no name in {path} is a weight's, so nothing was loaded", stacklevel=2)
+    for variable, array in arrays.items():
+        _cell(variable).write(array)
+    return unmatched
+
+
+def _format_of(path: Path) -> _Format:
+    if path.suffix.lower() not in _FORMATS:
+        raise FormatError(
+            f"a file of weights must end in .npz or .safetensors, got {path.name!r}; pickles are "
+            "never read, so write a state_dict with safetensors.torch.save_file"
+        )
+    return _FORMATS[path.suffix.lower()]
+
+
+def _weights(graph: Graph, layout: Layout, flattened: Flattened | None) -> dict[str, Variable]:
+    """The model's own parameters and states, by their names in a file."""
+    require_graph(graph)
+    if layout not in ("native", "torch"):
+        raise ConfigError(f"layout must be 'native' or 'torch', got {layout!r}")
+    if flattened not in (
+        (None, "channels_first", "channels_last") if layout == "torch" else [None]
+    ):
+        raise ConfigError(
+            "flattened must be 'channels_first' or 'channels_last', with layout='torch'; "
+            f"got {flattened!r}"
+        )
+    omitted, weights = left_out(graph), dict[str, Variable]()
+    for x in graph.leaves:
+        if x.kind in ("parameter", "state") and x not in omitted and x.name not in (COUNTER, RANK):
+            name = x.name.replace("/", ".") if layout == "torch" else x.name
+            if weights.setdefault(name, x) is not x:
+                raise GraphError(f"{x} and {weights[name]} are both {name!r} to PyTorch")
+    return weights
+
+
+def _arrangements(
+    graph: Graph, weights: Mapping[str, Variable], layout: Layout, flattened: Flattened | None
+) -> dict[str, Arrangement]:
+    arrange = TorchLayout(graph, flattened).arrangement if layout == "torch" else unchanged
+    return {name: arrange(variable) for name, variable in weights.items()}
+
+
+def _describe(unmatched: Unmatched) -> list[str]:
+    lines = [
+        f"{kind}: {', '.join(map(repr, names))}"
+        for kind, names in unmatched._asdict().items()
+        if names
+    ]
+    if {name.replace("/", ".") for name in unmatched.missing} & set(unmatched.unexpected):
+        return [*lines, "these look like PyTorch's names; pass layout='torch'"]
+    return [*lines, "strict=False passes over these names"] if lines else []
+
+
+def _cell(variable: Variable) -> Cell:
+    assert variable.cell is not None
+    return variable.cell

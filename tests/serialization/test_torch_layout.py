@@ -1,0 +1,134 @@
+"""`layout="torch"`. The sizes are square wherever they can be, so that no shape gives it away."""
+
+import numpy as np
+import pytest
+
+import sdgraph as sd
+
+SQUARE = np.arange(9, dtype=np.float32).reshape(3, 3)
+
+
+def load_square(g, folder, name="fc.weight"):
+    np.savez(folder / "w.npz", **{name: SQUARE})
+    sd.load_weights(g, folder / "w.npz", layout="torch", strict=False)
+
+
+USES = {
+    "dense": (lambda x, i, w: x @ w, SQUARE.T),
+    "cast": (lambda x, i, w: x.astype("float16") @ w.astype("float16"), SQUARE.T),
+    "normalised": (lambda x, i, w: x @ (w / sd.sqrt(sd.sum(w * w))), SQUARE.T),
+    "regularised": (lambda x, i, w: sd.grad(sd.sum(x @ w) + sd.sum(w * w), w), SQUARE.T),
+    "already transposed": (lambda x, i, w: x @ w.T, SQUARE),
+    "embedding": (lambda x, i, w: sd.nn.embedding(i, w), SQUARE),
+    "tied embedding": (lambda x, i, w: sd.take(w, i, axis=0) @ w.T, SQUARE),
+    "added to the data": (lambda x, i, w: x + w[:1], SQUARE),
+    "unused": (lambda x, i, w: x, None),
+    "only summed": (lambda x, i, w: x * sd.sum(w), None),
+    "both ways": (lambda x, i, w: sd.nn.embedding(i, w) @ w, None),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_the_use_decides_or_it_is_refused(g, tmp_path, use):
+    build, expected = USES[use]
+    w = g.parameter("fc/weight", value=np.zeros((3, 3)))
+    build(g.placeholder("x", ("n", 3)), g.placeholder("i", ("n",), "int32"), w)
+    if expected is None:
+        with pytest.raises(sd.UnsupportedError, match="fc/weight"):
+            load_square(g, tmp_path)
+        assert not w.value.any()
+    else:
+        load_square(g, tmp_path)
+        np.testing.assert_array_equal(w.value, expected)
+
+
+def test_a_square_matrix_that_is_no_layers_is_refused(g, tmp_path):
+    g.placeholder("x", ("n", 3)) @ g.parameter("projection", (3, 3))
+    with pytest.raises(sd.UnsupportedError, match="square"):
+        load_square(g, tmp_path, "projection")
+
+
+def flattened(g):
+    h = sd.layers.conv2d(g.placeholder("x", ("n", 2, 2, 1)), 3, 1, name="conv")
+    return h.reshape(-1, 12)
+
+
+def test_a_flattened_image_must_be_explained(g, tmp_path):
+    sd.layers.dense(sd.nn.relu(flattened(g)), 2, name="fc")
+    with pytest.raises(sd.ConfigError, match="flattened='channels_first'"):
+        sd.save_weights(g, tmp_path / "w.npz", layout="torch")
+
+
+def test_a_norm_after_flattening_is_refused(g, tmp_path):
+    sd.layers.dense(sd.layers.batch_norm(flattened(g)), 2, name="fc")
+    with pytest.raises(sd.UnsupportedError, match="flattened image"):
+        sd.save_weights(g, tmp_path / "w.npz", layout="torch", flattened="channels_first")
+
+
+@pytest.fixture
+def torch():
+    import torch
+
+    torch.manual_seed(0)
+    return torch
+
+
+def check_against(torch, module, forward, y, feed, folder, dtype="float32", **options):
+    """Load the module's weights, compare the results, and save the same weights back."""
+    from safetensors.torch import load_file, save_file
+
+    state = module.eval().state_dict()
+    for tensor in state.values():
+        if tensor.is_floating_point():
+            tensor.copy_((tensor + torch.rand_like(tensor) / 2).to(getattr(torch, dtype)))
+    stored = {k: v.to(getattr(torch, dtype)) if v.ndim else v for k, v in state.items()}
+    save_file(stored, folder / "in.safetensors")
+    sd.load_weights(y.graph, folder / "in.safetensors", layout="torch", **options)
+    expected = forward(torch.from_numpy(feed)).detach().numpy()
+    np.testing.assert_allclose(sd.run(y, {"x": feed}, device="numpy"), expected, 1e-4, 1e-4)
+
+    sd.save_weights(y.graph, folder / "out.safetensors", layout="torch", **options)
+    saved = load_file(folder / "out.safetensors")
+    assert set(saved) == {name for name in state if "num_batches_tracked" not in name}
+    assert all(torch.equal(tensor, state[name]) for name, tensor in saved.items())
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("how", ["channels_first", "channels_last", "permuted", "NCHW"])
+def test_a_convolutional_network(torch, g, rng, tmp_path, how):
+    nn, layers = torch.nn, sd.layers
+    features = nn.Sequential(
+        *(nn.Conv2d(3, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.Conv2d(3, 6, 2, groups=3)),
+        *(nn.Conv2d(6, 4, 2, groups=2), nn.Conv2d(4, 4, 1)),
+    )
+    module = nn.ModuleDict({"features": features, "fc": nn.Linear(16, 16), "out": nn.Linear(16, 1)})
+
+    def forward(x):
+        h = features(x.permute(0, 3, 1, 2))
+        h = h.permute(0, 2, 3, 1) if how == "channels_last" else h
+        return module.out(module.fc(h.flatten(1)))
+
+    h, first = g.placeholder("x", ("n", 6, 6, 3)), how == "NCHW"
+    form = {"data_format": "NCHW" if first else "NHWC"}
+    with g.scope("features"):
+        h = layers.conv2d(sd.moveaxis(h, 3, 1) if first else h, 3, 3, name="0", **form)
+        h = sd.nn.relu(layers.batch_norm(h, name="1", axis=1 if first else -1))
+        h = layers.depthwise_conv2d(h, 2, multiplier=2, name="3", **form)
+        h = layers.conv2d(
+            layers.conv2d(h, 4, 2, groups=2, name="4", **form), 4, 1, name="5", **form
+        )
+    h = sd.nn.dropout((sd.moveaxis(h, 3, 1) if how == "permuted" else h).reshape(-1, 16), 0.5)
+    y = layers.dense(layers.dense(h, 16, name="fc"), 1, name="out")
+    options = {"flattened": how} if how.startswith("channels") else {}
+    images = rng.normal(size=(2, 6, 6, 3)).astype(np.float32)
+    check_against(torch, module, forward, y, images, tmp_path, **options)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
+def test_a_language_model(torch, g, rng, tmp_path, dtype):
+    nn = torch.nn
+    module = nn.Sequential(nn.Embedding(5, 5), nn.LayerNorm((5, 5)), nn.Linear(5, 5))
+    h = sd.layers.embedding(g.placeholder("x", ("n", 5), "int32"), 5, 5, name="0")
+    y = sd.layers.dense(sd.layers.layer_norm(h, axis=(1, 2), name="1"), 5, name="2")
+    check_against(torch, module, module, y, rng.integers(0, 5, (2, 5)), tmp_path, dtype)
