@@ -29,15 +29,17 @@ from sdgraph.base.dims import Dim
 from sdgraph.base.errors import *
 from sdgraph.base.exports import star_exports as _star_exports
 from sdgraph.base.shapes import require_at_least, require_equal
-from sdgraph.compiler.plan import Barrier, Dispatch, Plan
+from sdgraph.compiler.plan import Barrier, Dispatch, Loop, Plan
 from sdgraph.compiler.verify import verify_plan
 from sdgraph.graph.config import Config, register_config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Op, register_op, registered_ops
+from sdgraph.graph.substitution import substitute
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.kernels.custom import Shader
 from sdgraph.ops import *
+from sdgraph.ops.control import *
 from sdgraph.runtime.arrays import DeviceArray
 from sdgraph.runtime.device import Device
 from sdgraph.runtime.executor import Executor, run
@@ -57,6 +59,7 @@ __all__ = [
     "ElementwiseOp",
     "Executor",
     "Graph",
+    "Loop",
     "Node",
     "Op",
     "Plan",
@@ -79,6 +82,7 @@ __all__ = [
     "require_equal",
     "run",
     "schedules",
+    "substitute",
     "testing",
     "verify_plan",
 ]
@@ -86,3 +90,4 @@ __all__ += _errors.__all__
 __all__ += _serialization.__all__
 __all__ += _train.__all__
 __all__ += _star_exports("sdgraph.ops")
+__all__ += _star_exports("sdgraph.ops.control")

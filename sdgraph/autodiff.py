@@ -6,7 +6,7 @@ The nodes that it adds are shared, so asking for a gradient again adds nothing.
 """
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from sdgraph.base.errors import GradientError, ShapeError
@@ -82,6 +82,20 @@ def backpropagate(
     return {x: totals[x] for x in inputs if x in totals}
 
 
+def pull_through(
+    function: Callable[..., Variables], inputs: Variables, cotangents: Gradients
+) -> Gradients:
+    """Build `function(*inputs)`, and carry the cotangents of its results back to the inputs."""
+    results = function(*inputs)
+    pairs = zip(results, cotangents, strict=True)
+    seeds = [
+        (y, _with_type(seed, y)) for y, seed in pairs if seed is not None and y.dtype.kind == "f"
+    ]
+    floats = [x for x in inputs if x.dtype.kind == "f"]
+    found = backpropagate(seeds, floats, needed_nodes(results, set(inputs)))
+    return [found.pop(x, None) for x in inputs]  # a repeated input gets the total once
+
+
 def zeros_like(x: Variable) -> Variable:
     """A literal zero with the type of `x`."""
     return x.graph.literal(0, x.dtype, x.shape)
@@ -105,14 +119,13 @@ def _pull_back(
     """The cotangents that one node passes to its active inputs."""
     op = node.op
     if op.defines("expand") and not op.defines("gradient"):
-        pieces = expand_node(node, node.inputs)
-        seeds = [
-            (piece, _with_type(totals[output], piece))
-            for output, piece in zip(node.outputs, pieces, strict=True)
-            if output in totals
+        # On the node's own tape: inside a loop, its random pieces would draw other numbers.
+        with recording(node.outputs[0].graph, tape=node.outputs[0].tape):
+            pieces = expand_node(node, node.inputs)
+        found = pull_through(lambda *_: pieces, node.inputs, [totals.get(y) for y in node.outputs])
+        return [
+            (x, g) for x, g in zip(node.inputs, found, strict=True) if x in active and g is not None
         ]
-        inputs = list(dict.fromkeys(x for x in node.inputs if x in active))
-        return list(backpropagate(seeds, inputs, needed_nodes(pieces, set(node.inputs))).items())
 
     cotangents = [totals[y] if y in totals else zeros_like(y) for y in node.outputs]
     with recording(node.outputs[0].graph, expanding=node):

@@ -272,6 +272,18 @@ def evaluate(size: Size, sizes: Sizes) -> int:
     )
 
 
+def substitute(size: Size, values: Mapping[str, Size]) -> Size:
+    """`size` with other sizes in place of some of its symbols."""
+
+    def factor(atom: Atom) -> Size:
+        if isinstance(atom, Symbol):
+            return values.get(atom.name, Dim.of(atom))
+        first, *rest = (substitute(operand, values) for operand in atom.operands)
+        return maximum(first, 0) if isinstance(atom, Ramp) else rest[0] and first // rest[0]
+
+    return sum(math.prod(map(factor, atoms), start=n) for atoms, n in terms(size).items())
+
+
 def symbols(size: Size) -> Iterator[Symbol]:
     """The symbols in `size`, with repeats."""
     for monomial in terms(size):

@@ -59,7 +59,7 @@ def require_equal(left: Size, right: Size, message: str) -> Size:
     if left != right:
         if is_nonnegative(left - right - 1) or is_nonnegative(right - left - 1):
             raise ShapeError(f"{message}: {left} is not {right}")
-        _defer(Requirement(left, right, True, message))
+        defer(Requirement(left, right, True, message))
     return right if isinstance(right, int) else left
 
 
@@ -68,7 +68,7 @@ def require_at_least(left: Size, right: Size, message: str) -> None:
     if not is_nonnegative(left - right):
         if is_nonnegative(right - left - 1):
             raise ShapeError(f"{message}: {left} is less than {right}")
-        _defer(Requirement(left, right, False, message))
+        defer(Requirement(left, right, False, message))
 
 
 def require_shape(found: Shape, expected: Shape, what: str) -> None:
@@ -86,10 +86,11 @@ def require_rank(shape: Shape, rank: int, what: str) -> None:
         raise ShapeError(f"{what} must have {rank} axes, got shape {shape}")
 
 
-def _defer(requirement: Requirement) -> None:
+def defer(*requirements: Requirement) -> None:
+    """Leave requirements with the node under construction."""
     found = _collected.get()
     if found is not None:
-        found.append(requirement)
+        found += requirements
 
 
 def as_size(size: Any) -> Size:

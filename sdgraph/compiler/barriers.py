@@ -12,10 +12,10 @@ from collections.abc import Sequence
 
 import networkx
 
-from sdgraph.compiler.plan import Barrier, Buffer, Dispatch, Hazard, Step
+from sdgraph.compiler.plan import Barrier, Buffer, Dispatch, Hazard, Loop, Step
 
 
-def hazard_graph(dispatches: Sequence[Dispatch]) -> networkx.DiGraph[int]:
+def hazard_graph(dispatches: Sequence[Dispatch | Loop]) -> networkx.DiGraph[int]:
     """An edge, with its `conflicts`, from each dispatch's position to those that must follow it."""
     graph: networkx.DiGraph[int] = networkx.DiGraph()
     writers: defaultdict[Buffer, list[int]] = defaultdict(list)
@@ -28,7 +28,7 @@ def hazard_graph(dispatches: Sequence[Dispatch]) -> networkx.DiGraph[int]:
 
     for position, dispatch in enumerate(dispatches):
         graph.add_node(position)
-        for buffer in dispatch.reads:
+        for buffer in dispatch.needs:
             conflict(writers[buffer], position, buffer, "read-after-write")
             readers[buffer].append(position)
         for buffer in dispatch.writes:
@@ -40,7 +40,7 @@ def hazard_graph(dispatches: Sequence[Dispatch]) -> networkx.DiGraph[int]:
     return graph
 
 
-def place_barriers(dispatches: Sequence[Dispatch]) -> list[Step]:
+def place_barriers(dispatches: Sequence[Dispatch | Loop]) -> list[Step]:
     """The dispatches in stages, with a barrier between each stage and the next."""
     graph = hazard_graph(dispatches)
     steps: list[Step] = []

@@ -5,12 +5,12 @@ read-only and read-write in a dispatch, even at different offsets.
 """
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from sdgraph.base.dims import Sizes
 from sdgraph.compiler.fuse import Fused
 from sdgraph.compiler.plan import Buffer, Memory
-from sdgraph.compiler.schedule import Scheduled, tensor_bytes
+from sdgraph.compiler.schedule import Scheduled, Work, launches_in, tensor_bytes
 from sdgraph.kernels.kernel import STATUS
 from sdgraph.kernels.values import Tensor
 
@@ -18,7 +18,7 @@ from sdgraph.kernels.values import Tensor
 _SLACK = 2
 
 
-def assign_buffers(fused: Fused, work: Sequence[Scheduled], sizes: Sizes) -> dict[Tensor, Buffer]:
+def assign_buffers(fused: Fused, work: Work, sizes: Sizes) -> dict[Tensor, Buffer]:
     """The buffer of every leaf, every output and every tensor that a launch binds."""
     buffers = {STATUS: Buffer(STATUS.name, 4, "status")}
     for leaf, tensor in fused.leaves.items():
@@ -27,7 +27,7 @@ def assign_buffers(fused: Fused, work: Sequence[Scheduled], sizes: Sizes) -> dic
             leaf.name, tensor_bytes(tensor, sizes), "feed" if fed else "weight"
         )
 
-    uses = [item.launch.reads + item.launch.writes for item in work] + [tuple(fused.outputs)]
+    uses = [*_uses(work), fused.outputs]
     last_use = {tensor: time for time, tensors in enumerate(uses) for tensor in tensors}
     free: list[Buffer] = []  # by size, and among equals the longest free first
     count = 0
@@ -44,6 +44,16 @@ def assign_buffers(fused: Fused, work: Sequence[Scheduled], sizes: Sizes) -> dic
     return buffers
 
 
+def _uses(work: Work) -> Iterator[Sequence[Tensor]]:
+    """The tensors in use at each moment. What a loop holds is in use at both of its ends."""
+    for item in work:
+        if isinstance(item, Scheduled):
+            yield item.launch.reads + item.launch.writes
+        else:
+            held = [*item.task.held, *(item.opening.launch.writes if item.opening else ())]
+            yield from (held, *_uses(item.body), held)
+
+
 def _take(free: list[Buffer], needed: int) -> Buffer | None:
     """The smallest free buffer that is large enough, or else a slightly smaller one, enlarged."""
     place = bisect.bisect_left(free, needed, key=lambda buffer: buffer.nbytes)
@@ -55,11 +65,12 @@ def _take(free: list[Buffer], needed: int) -> Buffer | None:
     return None
 
 
-def measure(work: Sequence[Scheduled], buffers: Mapping[Tensor, Buffer], sizes: Sizes) -> Memory:
+def measure(work: Work, buffers: Mapping[Tensor, Buffer], sizes: Sizes) -> Memory:
     """How much of the buffers' memory is weights, reserve and workspace."""
-    forward = {t for item in work if item.task.phase == "forward" for t in item.launch.writes}
+    launches = list(launches_in(work))
+    forward = {t for item in launches if item.task.phase == "forward" for t in item.launch.writes}
     kept: dict[Buffer, int] = {}
-    for item in work:
+    for item in launches:
         for tensor in item.launch.reads if item.task.phase != "forward" else ():
             buffer = buffers[tensor]
             if tensor in forward and buffer.role == "temporary":

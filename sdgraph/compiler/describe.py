@@ -25,7 +25,7 @@ def describe(
     group: Group, tensors: Mapping[Variable, Tensor], stored: Collection[Variable]
 ) -> Kernel[Any]:
     """The kernel that loads the group's inputs from `tensors`, and stores its `stored` values."""
-    values: dict[Variable, Value] = {x: tensors[x] for x in group.inputs}
+    values: dict[Variable, Value] = {x: view_of(tensors[x], x) for x in group.inputs}
     reductions = []
     product = None
     for piece in group.pieces:
@@ -53,6 +53,11 @@ def describe(
     if product is not None:
         return product[0].fused_kernel(product[1], product[2], epilogue)
     return Pointwise(size, epilogue)
+
+
+def view_of(tensor: Tensor, variable: Variable) -> Value:
+    """The tensor that holds a variable's elements, in the variable's shape."""
+    return tensor if tensor.shape == variable.shape else tensor.reshape(variable.shape)
 
 
 def failure_number(node: Node) -> int:

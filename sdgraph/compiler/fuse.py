@@ -1,25 +1,28 @@
 """Fusion: from a program of primitives to kernels over tensors, still on symbolic sizes."""
 
+import textwrap
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size
-from sdgraph.base.dtypes import float64
+from sdgraph.base.dtypes import DType, float64
 from sdgraph.base.errors import UnsupportedError
+from sdgraph.base.shapes import Shape
 from sdgraph.compiler.describe import describe
 from sdgraph.compiler.grouping import Group, group_pieces
 from sdgraph.compiler.inlining import find_pieces, underlying
 from sdgraph.compiler.ordering import Commit, order_groups
-from sdgraph.compiler.program import Program
-from sdgraph.graph.kinds import ElementwiseOp, IndexMapOp
+from sdgraph.compiler.program import Program, Repeat
+from sdgraph.graph.kinds import AnchorOp, ElementwiseOp, IndexMapOp
 from sdgraph.graph.tape import Tape, recording
 from sdgraph.graph.variable import PHASES, Node, Phase, Variable
 from sdgraph.graph.walk import needed_nodes
 from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
+from sdgraph.kernels.loops import StoreRow
 from sdgraph.kernels.pointwise import Pointwise
-from sdgraph.kernels.values import Tensor
+from sdgraph.kernels.values import Tensor, Value
 
 
 @dataclass(eq=False)
@@ -37,6 +40,26 @@ class Task:
         return f"{type(self.kernel).__name__} {self.name} -> {made}"
 
 
+@dataclass(eq=False)
+class LoopTask:
+    """Tasks that are repeated, at most `steps` times and while `flag`, if there is one, is true.
+
+    `held` are the tensors that last from one step to the next.
+    """
+
+    name: str
+    phase: Phase
+    body: "Sequence[Task | LoopTask]"
+    steps: Size | None
+    flag: Tensor | None
+    held: Sequence[Tensor]
+
+    def __str__(self) -> str:
+        return f"Loop {self.name}:" + "".join(
+            f"\n{textwrap.indent(str(t), '  ')}" for t in self.body
+        )
+
+
 @dataclass(frozen=True)
 class Fused:
     """Kernels in an order in which they can run.
@@ -47,7 +70,7 @@ class Fused:
         largest: the sizes of the program's values, stored or not, each with a node that has it.
     """
 
-    tasks: Sequence[Task]
+    tasks: Sequence[Task | LoopTask]
     leaves: Mapping[Variable, Tensor]
     outputs: Sequence[Tensor]
     largest: Mapping[Size, Node]
@@ -61,9 +84,32 @@ class _Copy(ElementwiseOp):
         return x
 
 
+class _StoreRow(AnchorOp):
+    rereads_inputs = False
+
+    def infer_dtypes(self, row: DType, position: DType) -> Sequence[DType]:
+        return [row]
+
+    def infer_shapes(self, row: Shape, position: Shape) -> Sequence[Shape]:
+        return [row]
+
+    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Kernel[Any]:
+        return StoreRow(inputs[0], inputs[1], outputs[0])
+
+
 def fuse(program: Program, device: DeviceInfo) -> Fused:
     """Inline, group, order, and describe each group as a kernel."""
     _refuse_float64(program)
+    leaves = {x: Tensor(x.shape, x.dtype, x.name, x in program.updates) for x in program.leaves()}
+    tasks, outputs = _fuse(program, device, leaves, None)
+    largest = {output.size: node for node in program.all_nodes() for output in node.outputs}
+    return Fused(tasks, leaves, outputs, largest)
+
+
+def _fuse(
+    program: Program, device: DeviceInfo, given: Mapping[Variable, Tensor], fixed: Phase | None
+) -> tuple[list[Task | LoopTask], list[Tensor]]:
+    """The tasks and the outputs' tensors. In a loop, every task has the `fixed` phase."""
     program = _with_copies(program)
     outputs = [underlying(output) for output in program.outputs]
     new_values = set(program.updates.values())
@@ -72,32 +118,48 @@ def fuse(program: Program, device: DeviceInfo) -> Fused:
     steps = order_groups(groups, program.updates)
 
     stored = results.union(*(group.inputs for group in groups))
-    tensors = {
-        value: Tensor(value.shape, value.dtype, value.name, guarded=value in program.updates)
-        for value in [*program.leaves(), *(value for group in groups for value in group.made)]
-    }
+    tensors = {y: Tensor(y.shape, y.dtype, y.name) for group in groups for y in group.made}
+    tensors.update(given)
     committed = {step.state for step in steps if isinstance(step, Commit)}
-    tensors.update(
-        {new: tensors[old] for old, new in program.updates.items() if old not in committed}
-    )
+    tensors.update({y: tensors[x] for x, y in program.updates.items() if x not in committed})
     phases = _phases(program)
 
-    def task(step: Group | Commit) -> Task:
+    tasks: list[Task | LoopTask] = []
+    for step in steps:
         if isinstance(step, Commit):
-            state = tensors[step.state]
-            kernel = Pointwise(state.size, Epilogue(((state, tensors[step.value]),)))
-            return Task("commit", "update", kernel, [state])
-        updates = not new_values.isdisjoint(step.made)
-        phase = "update" if updates else PHASES[min(phases[value] for value in step.made)]
-        written = [tensors[value] for value in step.made if value in stored]
-        return Task(_name(step), phase, describe(step, tensors, stored), written)
+            tasks.append(_copy_task(tensors[step.value], tensors[step.state], fixed or "update"))
+            continue
+        own = PHASES[min(phases[value] for value in step.made)]
+        phase = fixed or (own if new_values.isdisjoint(step.made) else "update")
+        node = step.pieces[0].node
+        if isinstance(node.op, Repeat):
+            tasks += _loop_tasks(node, node.op, tensors, device, phase)
+        else:
+            written = [tensors[value] for value in step.made if value in stored or step.anchors]
+            tasks.append(Task(_name(step), phase, describe(step, tensors, stored), written))
+    return tasks, [tensors[output] for output in outputs]
 
-    return Fused(
-        [task(step) for step in steps],
-        {leaf: tensors[leaf] for leaf in program.leaves()},
-        [tensors[output] for output in outputs],
-        {output.size: node for node in program.nodes for output in node.outputs},
-    )
+
+def _copy_task(source: Tensor, target: Tensor, phase: Phase) -> Task:
+    return Task("copy", phase, Pointwise(target.size, Epilogue(((target, source),))), [target])
+
+
+def _loop_tasks(
+    node: Node, op: Repeat, tensors: Mapping[Variable, Tensor], device: DeviceInfo, phase: Phase
+) -> list[Task | LoopTask]:
+    """Copies of the first values into the loop's outputs, and the loop, which updates those."""
+    inputs = [tensors[underlying(x)] for x in node.inputs]
+    outputs, count = [tensors[y] for y in node.outputs], len(op.carried)
+    body, graph = op.body, op.body.graph
+    with recording(graph, tape=Tape(graph, body.tape), expanding=node) as tape:
+        stores = [graph.add_node(_StoreRow(), [row, op.position]) for row in body.outputs]
+    rows = [store.outputs[0] for store in stores]
+    body = replace(body, tape=tape, nodes=[*body.nodes, *stores], outputs=rows)
+    held = [*outputs, *inputs[count:]]
+    given = dict(zip([*op.carried, *rows, *op.fixed], held, strict=True))
+    flag = None if op.flag is None else given[op.flag]
+    loop = LoopTask(node.origin, phase, _fuse(body, device, given, phase)[0], op.steps, flag, held)
+    return [*(_copy_task(inputs[n], outputs[n], phase) for n in range(count)), loop]
 
 
 def _with_copies(program: Program) -> Program:
@@ -132,7 +194,7 @@ def _name(group: Group) -> str:
 
 
 def _refuse_float64(program: Program) -> None:
-    for variable in [*program.leaves(), *(y for node in program.nodes for y in node.outputs)]:
+    for variable in [*program.leaves(), *(y for node in program.all_nodes() for y in node.outputs)]:
         if variable.dtype == float64:
             raise UnsupportedError(
                 f"{variable} is float64, which WebGPU does not have; use float32, or device='numpy'"

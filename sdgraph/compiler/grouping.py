@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size
 from sdgraph.compiler.inlining import MAX_COST, Piece, buffers_besides_inputs
+from sdgraph.compiler.program import Repeat
 from sdgraph.graph.kinds import CheckOp, EpilogueOp, InlineOp, ReductionOp
 from sdgraph.graph.variable import Variable
 
@@ -46,8 +47,8 @@ class Group:
 
     @property
     def checks(self) -> bool:
-        """Whether it can fail a run."""
-        return any(isinstance(piece.node.op, CheckOp) for piece in self.pieces)
+        """Whether it can fail a run. A loop can, since it may be interrupted."""
+        return any(isinstance(piece.node.op, CheckOp | Repeat) for piece in self.pieces)
 
     @property
     def row_length(self) -> Size | None:

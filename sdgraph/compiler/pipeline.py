@@ -1,5 +1,8 @@
 """The passes, in order. `lower` and `fuse` run once for an executor, `make_plan` for each size."""
 
+from collections.abc import Mapping
+from functools import partial
+
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Sizes, evaluate
 from sdgraph.compiler.barriers import place_barriers
@@ -7,12 +10,14 @@ from sdgraph.compiler.buffers import assign_buffers, measure
 from sdgraph.compiler.expand import expand
 from sdgraph.compiler.fold import fold
 from sdgraph.compiler.fuse import Fused
-from sdgraph.compiler.plan import Dispatch, Plan
+from sdgraph.compiler.nest import nest
+from sdgraph.compiler.plan import Buffer, Dispatch, Loop, Plan, Step
 from sdgraph.compiler.program import Program
 from sdgraph.compiler.prune import prune
-from sdgraph.compiler.schedule import schedule, tensor_bytes
+from sdgraph.compiler.schedule import Scheduled, ScheduledLoop, Work, schedule, tensor_bytes
 from sdgraph.compiler.share import share
 from sdgraph.compiler.verify import verify_plan
+from sdgraph.kernels.values import Tensor
 
 
 def lower(program: Program, *, training: bool, for_numpy: bool = False) -> Program:
@@ -20,6 +25,7 @@ def lower(program: Program, *, training: bool, for_numpy: bool = False) -> Progr
     program = expand(program, for_numpy=for_numpy)
     program = fold(program, training=training)
     program = share(program)
+    program = nest(program, partial(lower, training=training, for_numpy=for_numpy))
     return prune(program)
 
 
@@ -27,22 +33,7 @@ def make_plan(fused: Fused, device: DeviceInfo, sizes: Sizes) -> Plan:
     """Schedule the kernels, assign buffers, place barriers, and verify the result."""
     work = schedule(fused, device, sizes)
     buffers = assign_buffers(fused, work, sizes)
-    dispatches = [
-        Dispatch(
-            name=f"{task.name} ({launch.part})" if launch.part else task.name,
-            phase=task.phase,
-            reads=tuple(buffers[tensor] for tensor in launch.reads),
-            writes=tuple(buffers[tensor] for tensor in launch.writes),
-            wgsl=launch.source,
-            workgroups=grid,
-            workgroup_size=launch.workgroup_size,
-            uniforms=tuple(evaluate(value, sizes) for value in launch.uniforms),
-            binding_bytes=tuple(tensor_bytes(t, sizes) for t in launch.reads + launch.writes),
-            work=evaluate(launch.work, sizes),
-        )
-        for task, launch, grid in work
-    ]
-    steps = place_barriers(dispatches)
+    steps = _steps(work, buffers, sizes)
     verify_plan(steps)
     return Plan(
         steps,
@@ -50,3 +41,28 @@ def make_plan(fused: Fused, device: DeviceInfo, sizes: Sizes) -> Plan:
         {leaf: buffers[tensor] for leaf, tensor in fused.leaves.items()},
         [buffers[tensor] for tensor in fused.outputs],
     )
+
+
+def _steps(work: Work, buffers: Mapping[Tensor, Buffer], sizes: Sizes) -> list[Step]:
+    def dispatch(item: Scheduled) -> Dispatch:
+        task, launch = item.task, item.launch
+        return Dispatch(
+            name=f"{task.name} ({launch.part})" if launch.part else task.name,
+            phase=task.phase,
+            reads=tuple(buffers[tensor] for tensor in launch.reads),
+            writes=tuple(buffers[tensor] for tensor in launch.writes),
+            wgsl=launch.source,
+            workgroups=item.grid,
+            workgroup_size=launch.workgroup_size,
+            uniforms=tuple(evaluate(value, sizes) for value in launch.uniforms),
+            gate=item.gate and (buffers[item.gate[0]], item.gate[1]),
+            binding_bytes=tuple(tensor_bytes(t, sizes) for t in launch.reads + launch.writes),
+            work=evaluate(launch.work, sizes),
+        )
+
+    def loop(item: ScheduledLoop) -> Loop:
+        body = _steps([item.opening, *item.body] if item.opening else item.body, buffers, sizes)
+        gate = item.opening and buffers[item.opening.launch.writes[0]]
+        return Loop(item.task.name, item.task.phase, body, item.count, gate)
+
+    return place_barriers([dispatch(x) if isinstance(x, Scheduled) else loop(x) for x in work])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from sdgraph.base.tables import format_bytes, printable
@@ -38,6 +40,8 @@ class Dispatch:
     Attributes:
         name: the ops that it has work of.
         phase: `"forward"`, `"backward"` or `"update"`.
+        gate: in a branch or a while loop, the buffer and entry from which the device takes the
+            workgroups: either `workgroups`, or none.
         binding_bytes: how much of each buffer is bound.
         work: a rough count of arithmetic operations.
     """
@@ -50,6 +54,7 @@ class Dispatch:
     workgroups: tuple[int, int, int]
     workgroup_size: tuple[int, int, int]
     uniforms: tuple[int, ...] = ()
+    gate: tuple[Buffer, int] | None = None
     binding_bytes: tuple[int, ...] = field(default=(), repr=False)
     work: int = field(default=0, repr=False)
 
@@ -61,6 +66,11 @@ class Dispatch:
         return (
             f"dispatch {printable(self.name)} [{self.phase}, {grid} workgroups of {size}]: {flow}"
         )
+
+    @property
+    def needs(self) -> tuple[Buffer, ...]:
+        """Every buffer that it only reads, bound or not."""
+        return (*self.reads, self.gate[0]) if self.gate else self.reads
 
     @property
     def _shape(self) -> tuple[tuple[int, ...], ...]:
@@ -82,7 +92,50 @@ class Barrier:
         return f"barrier  {_names(self.buffers)} ({', '.join(self.hazards)})"
 
 
-Step = Dispatch | Barrier
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Steps that are repeated, with a barrier after each round.
+
+    Attributes:
+        count: the most rounds, or None if there is no limit.
+        gate: for a loop that can stop early, the buffer whose first word says that it goes on.
+    """
+
+    name: str
+    phase: Phase
+    steps: list[Step]
+    count: int | None
+    gate: Buffer | None
+
+    @cached_property
+    def writes(self) -> tuple[Buffer, ...]:
+        """Every buffer that it writes."""
+        return tuple({b: None for step in dispatches_in(self.steps) for b in step.writes})
+
+    @cached_property
+    def needs(self) -> tuple[Buffer, ...]:
+        """Every buffer that it only reads."""
+        read = {b: None for step in dispatches_in(self.steps) for b in step.needs}
+        return tuple(buffer for buffer in read if buffer not in self.writes)
+
+    def __str__(self) -> str:
+        limit = (
+            "any number of" if self.count is None else f"{'up to ' * bool(self.gate)}{self.count}"
+        )
+        body = (textwrap.indent(str(step), "  ") for step in self.steps)
+        return "\n".join([f"loop     {printable(self.name)} [{self.phase}, {limit} rounds]", *body])
+
+
+Step = Dispatch | Barrier | Loop
+
+
+def dispatches_in(steps: Sequence[Step]) -> Iterator[Dispatch]:
+    """Every dispatch, with those of a loop once."""
+    for step in steps:
+        if isinstance(step, Loop):
+            yield from dispatches_in(step.steps)
+        elif isinstance(step, Dispatch):
+            yield step
 
 
 @dataclass(frozen=True)
@@ -125,15 +178,15 @@ class Plan:
 
     @property
     def dispatches(self) -> list[Dispatch]:
-        """The steps that are not barriers."""
-        return [step for step in self.steps if isinstance(step, Dispatch)]
+        """Every dispatch, with those of a loop once."""
+        return list(dispatches_in(self.steps))
 
     def __repr__(self) -> str:
-        count = len(self.dispatches)
-        return f"<Plan: {count} dispatches, {len(self.steps) - count} barriers>"
+        barriers = sum(isinstance(step, Barrier) for step in self.steps)
+        return f"<Plan: {len(self.dispatches)} dispatches, {barriers} barriers>"
 
     def __str__(self) -> str:
-        steps = (f"  {step}" for step in self.steps)
+        steps = (textwrap.indent(str(step), "  ") for step in self.steps)
         return "\n".join([repr(self)[1:-1], *steps, f"memory: {self.memory}"])
 
 

@@ -6,12 +6,14 @@ graph does not see.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from sdgraph.base.shapes import Requirement
+from sdgraph.base.dims import Size
+from sdgraph.base.dtypes import DType
+from sdgraph.base.shapes import Requirement, Shape
 from sdgraph.graph.graph import Graph
-from sdgraph.graph.op import Variables
+from sdgraph.graph.op import Op, Variables
 from sdgraph.graph.tape import Tape, recording
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.graph.walk import needed_nodes, replay
@@ -52,10 +54,55 @@ class Program:
         used = [x for node in self.nodes for x in node.inputs] + self.results + list(self.updates)
         return [variable for variable in dict.fromkeys(used) if variable.node is None]
 
+    def all_nodes(self) -> Iterator[Node]:
+        """Its nodes, and those in the bodies of its loops."""
+        for node in self.nodes:
+            yield node
+            if isinstance(node.op, Repeat):
+                yield from node.op.body.all_nodes()
+
+    def sizes(self) -> set[Size]:
+        """Every size that running it depends on."""
+        found = {size for x in [*self.leaves(), *self.outputs] for size in x.shape}
+        for node in self.all_nodes():
+            found.update(node.op.config.dims(), *(output.shape for output in node.outputs))
+            if isinstance(node.op, Repeat):
+                found.add(node.op.steps or 0)
+        return found
+
     def __str__(self) -> str:
         updates = (f"{state.name} <- {value.name}" for state, value in self.updates.items())
         returned = "return " + ", ".join(output.name for output in self.outputs)
         return "\n".join([*map(repr, self.nodes), *updates, returned])
+
+
+class Repeat(Op):
+    """A loop whose body has been lowered.
+
+    The node's inputs are the first values of `carried`, then the values of `fixed`; these are all
+    the body's leaves. Its outputs are the last values of `carried`, then one stack for each output
+    of the body, which is written at the row `position`. It stops early once `flag` is false.
+    """
+
+    def __init__(
+        self,
+        body: Program,
+        carried: Variables,
+        fixed: Variables,
+        like: Variables,
+        steps: Size | None,
+        position: Variable,
+        flag: Variable | None,
+    ) -> None:
+        super().__init__()
+        self.body, self.carried, self.fixed, self._like = body, carried, fixed, like
+        self.steps, self.position, self.flag = steps, position, flag
+
+    def infer_dtypes(self, *dtypes: DType) -> Sequence[DType]:
+        return [output.dtype for output in self._like]
+
+    def infer_shapes(self, *shapes: Shape) -> Sequence[Shape]:
+        return [output.shape for output in self._like]
 
 
 def select(graph: Graph, outputs: Variables, updates: Mapping[Variable, Variable]) -> Program:
@@ -104,7 +151,7 @@ def rewrite(program: Program, rule: Rule) -> Program:
                 visit(piece)
         done.update(zip(node.outputs, [done.get(new, new) for new in outputs], strict=True))
 
-    with recording(graph, tape=Tape(graph, program.tape)) as tape:
+    with recording(graph, tape=Tape(graph, program.tape), throwaway=True) as tape:
         for node in program.nodes:
             visit(node)
     outputs = [done.get(output, output) for output in program.outputs]

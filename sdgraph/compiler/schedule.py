@@ -1,14 +1,18 @@
 """Schedules each kernel for concrete sizes, and checks its shaders against the device's limits."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Sizes, evaluate
+from sdgraph.base.dtypes import int32
 from sdgraph.base.errors import LimitError
 from sdgraph.base.tables import format_bytes
-from sdgraph.compiler.fuse import Fused, Task
+from sdgraph.compiler.fuse import Fused, LoopTask, Task
 from sdgraph.kernels.kernel import Launch
+from sdgraph.kernels.loops import GATE_ENTRY, MAX_GATE_ENTRIES, gate_launch
 from sdgraph.kernels.storage import stored_bytes
 from sdgraph.kernels.values import Tensor
 
@@ -18,15 +22,39 @@ _MAX_ELEMENTS = (1 << 31) - (1 << 20)
 _KEPT_SCHEDULES = 16
 
 
-class Scheduled(NamedTuple):
-    """A launch with its grid of workgroups."""
+@dataclass
+class Scheduled:
+    """A launch with its grid of workgroups, and the entry of a gate that holds the grid, if any."""
 
-    task: Task
+    task: Task | LoopTask
     launch: Launch
     grid: tuple[int, int, int]
+    gate: tuple[Tensor, int] | None = None
 
 
-def schedule(fused: Fused, device: DeviceInfo, sizes: Sizes) -> list[Scheduled]:
+@dataclass
+class ScheduledLoop:
+    """A loop with its count. If it can stop early, `opening` fills its gate before each step."""
+
+    task: LoopTask
+    body: Work
+    count: int | None
+    opening: Scheduled | None
+
+
+Work = Sequence[Scheduled | ScheduledLoop]
+
+
+def launches_in(work: Work) -> Iterator[Scheduled]:
+    """Every launch, with those of a loop once."""
+    for item in work:
+        if isinstance(item, Scheduled):
+            yield item
+        else:
+            yield from launches_in([item.opening, *item.body] if item.opening else item.body)
+
+
+def schedule(fused: Fused, device: DeviceInfo, sizes: Sizes) -> Work:
     """The launches that have anything to do."""
     for size, node in fused.largest.items():
         if evaluate(size, sizes) > _MAX_ELEMENTS:
@@ -34,12 +62,47 @@ def schedule(fused: Fused, device: DeviceInfo, sizes: Sizes) -> list[Scheduled]:
                 f"{node.origin} ranges over {evaluate(size, sizes):,} elements, but a kernel can "
                 f"index only {_MAX_ELEMENTS:,}; use a smaller batch\n  at {node.location}"
             )
-    return [each for task in fused.tasks for each in _schedule_task(task, device, sizes)]
+    return list(_schedule_all(fused.tasks, device, sizes, None))
 
 
 def tensor_bytes(tensor: Tensor, sizes: Sizes) -> int:
     """The bytes of a tensor's binding, which WebGPU does not allow to be empty."""
     return stored_bytes(evaluate(tensor.size, sizes), tensor.dtype) or 16
+
+
+def _schedule_all(
+    tasks: Sequence[Task | LoopTask], device: DeviceInfo, sizes: Sizes, gate: Tensor | None
+) -> Iterator[Scheduled | ScheduledLoop]:
+    for task in tasks:
+        if isinstance(task, Task):
+            yield from _schedule_task(task, device, sizes)
+        elif task.steps is None or evaluate(task.steps, sizes):
+            yield _schedule_loop(task, device, sizes, gate)
+
+
+def _schedule_loop(
+    task: LoopTask, device: DeviceInfo, sizes: Sizes, outer: Tensor | None
+) -> ScheduledLoop:
+    """A gate governs the launches that no inner gate does. Gates themselves always run."""
+    count = None if task.steps is None else evaluate(task.steps, sizes)
+    if task.flag is None:
+        return ScheduledLoop(
+            task, list(_schedule_all(task.body, device, sizes, outer)), count, None
+        )
+    gate = Tensor((), int32, "gate")
+    body = list(_schedule_all(task.body, device, sizes, gate))
+    governed = [x for x in launches_in(body) if x.gate is None and isinstance(x.task, Task)]
+    if len(governed) >= MAX_GATE_ENTRIES:
+        raise LimitError(
+            f"the body of a cond or a while_loop may have {MAX_GATE_ENTRIES - 1} dispatches, "
+            f"but one has {len(governed)}"
+        )
+    gate.shape = (len(governed) + 1, GATE_ENTRY)
+    for entry, item in enumerate(governed, 1):
+        item.gate = gate, entry
+    conditions, grids = [task.flag, *([outer] if outer else [])], [x.grid for x in governed]
+    opening = gate_launch(conditions, gate, grids, device.workgroup_size or 32)
+    return ScheduledLoop(task, body, count, Scheduled(task, opening, (1, 1, 1)))
 
 
 def _schedule_task(task: Task, device: DeviceInfo, sizes: Sizes) -> Iterator[Scheduled]:

@@ -3,20 +3,22 @@
 from collections.abc import Iterable
 
 from sdgraph.base.errors import HazardError
-from sdgraph.compiler.plan import Barrier, Buffer, Dispatch, Plan, Step
+from sdgraph.compiler.plan import Barrier, Buffer, Dispatch, Loop, Plan, Step
 
 
 def verify_plan(steps: Iterable[Step] | Plan) -> None:
     """Raise `HazardError` where two dispatches conflict with no barrier between them."""
-    read: dict[Buffer, Dispatch] = {}
-    written: dict[Buffer, Dispatch] = {}
+    read: dict[Buffer, Dispatch | Loop] = {}
+    written: dict[Buffer, Dispatch | Loop] = {}
     for step in steps.steps if isinstance(steps, Plan) else steps:
         if isinstance(step, Barrier):
             read, written = {}, {}
             continue
+        if isinstance(step, Loop):
+            verify_plan(step.steps)
         exclusive = [buffer for buffer in step.writes if buffer.role != "status"]
         for buffers, earlier, hazard in (
-            (step.reads, written, "read-after-write"),
+            (step.needs, written, "read-after-write"),
             (step.writes, read, "write-after-read"),
             (exclusive, written, "write-after-write"),
         ):
@@ -26,5 +28,5 @@ def verify_plan(steps: Iterable[Step] | Plan) -> None:
                         f"{step.name!r} has a {hazard} hazard with {earlier[buffer].name!r} on the "
                         f"buffer {buffer}, and there is no barrier between them"
                     )
-        read.update(dict.fromkeys(step.reads, step))
+        read.update(dict.fromkeys(step.needs, step))
         written.update(dict.fromkeys(step.writes, step))

@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
-from sdgraph.base.dims import Dim, Sizes, evaluate
+from sdgraph.base.dims import Dim, Size
 from sdgraph.base.errors import ConfigError
 from sdgraph.graph.properties import Tagged, conform, decode, encode
 from sdgraph.graph.registry import Registry, suggest
@@ -72,15 +72,22 @@ class Config:
         """A copy with some fields changed."""
         return self.from_properties(self.fields() | changes) if changes else self
 
-    def specialise(self, sizes: Sizes) -> Self:
-        """A copy with the values of its symbolic dims filled in."""
+    def map_dims(self, change: Callable[[Dim], Size]) -> Self:
+        """A copy with each symbolic dim changed."""
 
-        def fill(value: Any) -> Any:
+        def visit(value: Any) -> Any:
             if isinstance(value, tuple):
-                return tuple(map(fill, value))
-            return evaluate(value, sizes) if isinstance(value, Dim) else value
+                return tuple(map(visit, value))
+            if isinstance(value, Tagged):
+                return value.map_dims(change)
+            return change(value) if isinstance(value, Dim) else value
 
-        return self.replace(**{k: fill(v) for k, v in self.fields().items() if _dims_in(v)})
+        return self.replace(**{k: visit(v) for k, v in self.fields().items() if _dims_in(v)})
+
+    @classmethod
+    def holds_sizes(cls) -> bool:
+        """Whether a field is of a type that holds sizes of arrays."""
+        return any(map(_holds_sizes, _annotations(cls).values()))
 
     def dims(self) -> list[Dim]:
         """The symbolic dims in the fields."""
@@ -165,7 +172,13 @@ def _conform_field(cls: type, name: str, value: Any, annotation: Any) -> Any:
 def _dims_in(value: Any) -> list[Dim]:
     if isinstance(value, tuple):
         return [dim for item in value for dim in _dims_in(item)]
+    if isinstance(value, Tagged):
+        return value.dims()
     return [value] if isinstance(value, Dim) else []
+
+
+def _holds_sizes(annotation: Any) -> bool:
+    return annotation is Dim or any(map(_holds_sizes, typing.get_args(annotation)))
 
 
 def _exact(value: Any) -> Hashable:

@@ -142,12 +142,11 @@ class Graph:
     ) -> Variable:
         """Add a variable that no node computes, under a full name. It takes over `array`."""
         current = recording_of(self)
-        tape = current.tape if current.repeatable else self.tape
         if kind != "constant" and current.repeatable:
             raise GraphError(f"an op's expansion cannot create a {kind}; pass it as an input")
-        variable = Variable(tape, kind, shape, dtype)
+        variable = Variable(self.tape, kind, shape, dtype)
         variable.cell = None if array is None else Cell(array)
-        if tape is not self.tape:
+        if current.throwaway:
             variable._name = name
             return variable
         self.names.add(variable, name)

@@ -50,7 +50,9 @@ def infer(graph: Graph, op: Op, inputs: Variables, like: Node | None) -> Inferre
             drawn.append(len(drawn))
             return drawn[-1]
 
-        with recording(graph, tape=new_tape(graph), draw_stream=draw_stream) as tape:
+        with recording(
+            graph, tape=new_tape(graph), draw_stream=draw_stream, throwaway=True
+        ) as tape:
             types = _types(_expansion(graph, op, inputs))
         if declared is not None:
             _check_agreement(declared, types)

@@ -9,7 +9,7 @@ from sdgraph.base.errors import Error
 from sdgraph.base.shapes import ArrayType, Shape, broadcast_shapes, size_of
 from sdgraph.graph.op import Op, Variables, register_op
 from sdgraph.graph.operands import promoted
-from sdgraph.graph.variable import Operand
+from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import Index, broadcast_index, broadcast_repeat
 from sdgraph.kernels.kernel import Epilogue, Kernel
@@ -146,6 +146,41 @@ class ReductionOp(AnchorOp):
 
     def row_length(self, operand: Shape) -> Size | None:
         """The elements that go into each result, if they are neighbours in row-major order."""
+        raise NotImplementedError
+
+
+class LoopOp(PrimitiveOp):
+    """An op that repeats a step. Its first `carried` inputs are the values that the step changes.
+
+    Its outputs are the last position, the carried values, then arrays with a row for each step.
+    """
+
+    @property
+    def carried(self) -> int:
+        """The number of carried inputs."""
+        raise NotImplementedError
+
+    @property
+    def steps(self) -> Size | None:
+        """The most steps, or None if there is no limit."""
+        raise NotImplementedError
+
+    @property
+    def gated(self) -> bool:
+        """Whether it stops as soon as its first carried value is false."""
+        raise NotImplementedError
+
+    @property
+    def indexed(self) -> bool:
+        """Whether random ops in it depend on the position."""
+        raise NotImplementedError
+
+    def first_position(self) -> Size:
+        """The position of the first step, which is the row that it writes."""
+        raise NotImplementedError
+
+    def step(self, position: Variable, inputs: Variables) -> Variables:
+        """Build one step. For each output, it gives the new value or the row."""
         raise NotImplementedError
 
 

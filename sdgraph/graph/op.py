@@ -7,6 +7,7 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
+from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import Array, DType, float32
 from sdgraph.base.errors import ConfigError, GradientError, UnsupportedError
 from sdgraph.base.shapes import ArrayType, Shape
@@ -82,6 +83,10 @@ class Op:
     def key(self) -> object:
         """Equal for two ops only if they compute the same."""
         return (type(self), self.config.key()) if len(vars(self)) == 1 else id(self)
+
+    def map_dims(self, change: Callable[[Dim], Size]) -> Op:
+        """The same op with each symbolic dim in its config changed."""
+        return type(self)(self.config.map_dims(change)) if self.config.dims() else self
 
     @classmethod
     def defines(cls, method: str) -> bool:

@@ -39,6 +39,14 @@ class Tagged:
         """The inverse of `to_json`, for use in `graph`."""
         raise NotImplementedError
 
+    def dims(self) -> list[Dim]:
+        """The symbolic dims in it."""
+        return []
+
+    def map_dims(self, change: Callable[[Dim], Size]) -> Any:
+        """A copy with each symbolic dim changed."""
+        return self
+
 
 def encode(value: Any) -> Any:
     """`value` as strict JSON data."""

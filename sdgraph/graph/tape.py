@@ -46,6 +46,7 @@ class Recording(NamedTuple):
         draw_stream: gives the next random stream's number.
         expanding: the node whose expansion or gradient these are, if any.
         repeatable: whether the running code may be run again, and so must create no leaves.
+        throwaway: whether the graph will never refer to these nodes.
         loop_indices: the iteration numbers of the loops that these nodes are inside.
     """
 
@@ -54,6 +55,7 @@ class Recording(NamedTuple):
     phase: Phase = "forward"
     expanding: Node | None = None
     repeatable: bool = False
+    throwaway: bool = False
     loop_indices: tuple[Variable, ...] = ()
 
 

@@ -1,8 +1,9 @@
 """Walks over graphs, and copies of their parts. Nothing here recurses once per node."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
+from sdgraph.base.dims import Dim, Size
 from sdgraph.base.errors import GraphError
 from sdgraph.graph.variable import Node, Variable
 
@@ -21,14 +22,26 @@ def needed_nodes(outputs: Iterable[Variable], given: Container[Variable] = ()) -
     return sorted(found, key=lambda node: node.order)
 
 
-def replay(nodes: Iterable[Node], mapping: dict[Variable, Variable]) -> None:
-    """Add again those of `nodes` that depend on a key of `mapping`, and extend it with them."""
+def copy_nodes(
+    nodes: Iterable[Node],
+    mapping: dict[Variable, Variable],
+    change: Callable[[Dim], Size] | None = None,
+) -> None:
+    """Add `nodes` again with their inputs mapped, and extend `mapping` with their outputs.
+
+    `change` is applied to the symbolic dims in their configs.
+    """
     for node in nodes:
-        if any(x in mapping for x in node.inputs):
-            inputs = [mapping.get(x, x) for x in node.inputs]
-            copy = node.outputs[0].graph.add_node(node.op, inputs, like=node)
-            for old, new in zip(node.outputs, copy.outputs, strict=True):
-                mapping.setdefault(old, new)
+        op = node.op if change is None else node.op.map_dims(change)
+        inputs = [mapping.get(x, x) for x in node.inputs]
+        copy = node.outputs[0].graph.add_node(op, inputs, like=node)
+        for old, new in zip(node.outputs, copy.outputs, strict=True):
+            mapping.setdefault(old, new)
+
+
+def replay(nodes: Iterable[Node], mapping: dict[Variable, Variable]) -> None:
+    """`copy_nodes`, for only those of `nodes` that depend on a key of `mapping`."""
+    copy_nodes((node for node in nodes if any(x in mapping for x in node.inputs)), mapping)
 
 
 class Structure:

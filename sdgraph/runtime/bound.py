@@ -4,14 +4,17 @@ A command buffer cannot be submitted twice, so every run encodes again, and enco
 loop over what is made here.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from sdgraph.compiler.plan import Buffer, Dispatch, Plan
-from sdgraph.runtime.commands import Commands, Status
+from sdgraph.base.dtypes import int32
+from sdgraph.compiler.plan import Buffer, Dispatch, Loop, Plan, Step
+from sdgraph.kernels.loops import GATE_ENTRY
+from sdgraph.runtime.commands import Commands, Status, Stored
 from sdgraph.runtime.gpu import Access, Binding, Gpu, Handle, Pipeline
 from sdgraph.runtime.residence import Weight
 
@@ -20,12 +23,16 @@ Pool = MutableMapping[tuple[int, int], Handle]
 
 #: WebGPU's default alignment for the offset of a binding.
 _ALIGNMENT = 256
+#: A loop that can stop early is encoded whole if it has at most this many rounds.
+_SHORT_LOOP = 128
+#: The rounds of a longer one before the host first reads its flag.
+_FIRST_LOOK = 16
 
 
 class _Call(NamedTuple):
     pipeline: Pipeline
     group: Handle
-    grid: tuple[int, int, int]
+    grid: tuple[int, int, int] | Binding
     work: int
 
 
@@ -33,7 +40,10 @@ class BoundPlan:
     """Everything that a plan needs on a device, which the caller must hold."""
 
     def __init__(self, plan: Plan, gpu: Gpu, pool: Pool, status: Status) -> None:
-        self.plan, self._gpu = plan, gpu
+        self.plan, self._gpu, self._status = plan, gpu, status
+        #: Whether a run has to stop and read a loop's flag.
+        self.waits = _has_long_loop(plan.steps)
+        self._checks = any(b.role == "status" for step in plan.dispatches for b in step.writes)
         used = [b for step in plan.dispatches for b in step.reads + step.writes]
         buffers = list(dict.fromkeys([*plan.leaves.values(), *plan.outputs, *used]))
         slots = _slots([buffer for buffer in buffers if buffer.role in ("feed", "temporary")])
@@ -51,16 +61,39 @@ class BoundPlan:
         for buffer, slot in slots.items():
             self.handles[buffer] = pool[slot] = pool.get(slot) or gpu.allocate(slot[0])
         self._uniforms = self._upload_uniforms(plan.dispatches)
-        self._calls = [self._bind(s) if isinstance(s, Dispatch) else None for s in plan.steps]
+        self._calls = {step: self._bind(step) for step in plan.dispatches}
 
     def encode(self, commands: Commands) -> None:
-        """Add one run of the plan to `commands`."""
-        for call in self._calls:
-            if call is None:
-                commands.barrier()
+        """Add one run of the plan to `commands`. If it `waits`, this submits and reads back too."""
+        self._expect_checks()
+        self._encode(commands, self.plan.steps)
+
+    def _expect_checks(self) -> None:
+        self._status.unread |= self._checks
+
+    def _encode(self, commands: Commands, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Dispatch):
+                commands.dispatch(*self._calls[step])
+            elif isinstance(step, Loop):
+                self._encode_loop(commands, step)
             else:
-                commands.dispatch(*call)
+                commands.barrier()
         commands.barrier()
+
+    def _encode_loop(self, commands: Commands, loop: Loop) -> None:
+        """A skipped round still costs its encoding, so a long loop reads its flag at times."""
+        next_look = _FIRST_LOOK
+        for done in itertools.count() if loop.count is None else range(loop.count):
+            if loop.gate and _is_long(loop) and done == next_look:
+                (still_open,) = commands.submit(
+                    [Stored(self.handles[loop.gate], (), int32)], [self._status]
+                )
+                self._expect_checks()
+                if not still_open:
+                    break
+                next_look += min(done, _SHORT_LOOP)
+            self._encode(commands, loop.steps)
 
     def _upload_uniforms(self, dispatches: Sequence[Dispatch]) -> Mapping[tuple[int, ...], Binding]:
         """One buffer with each distinct set of sizes."""
@@ -73,7 +106,10 @@ class BoundPlan:
             row[: len(values)] = values
         buffer = self._gpu.allocate(table.nbytes, "uniform")
         self._gpu.write(buffer, table)
-        return {values: Binding(buffer, stride, n * stride) for n, values in enumerate(distinct)}
+        return {
+            values: Binding(buffer, -(-len(values) // 4) * 16, n * stride)
+            for n, values in enumerate(distinct)
+        }
 
     def _bind(self, step: Dispatch) -> _Call:
         accesses: list[Access] = ["read-only-storage" for _ in step.reads]
@@ -84,7 +120,10 @@ class BoundPlan:
             accesses.append("uniform")
             bindings.append(self._uniforms[step.uniforms])
         pipeline = self._gpu.pipeline(step.wgsl, tuple(accesses), step.name)
-        return _Call(pipeline, self._gpu.bind(pipeline, bindings), step.workgroups, step.work)
+        grid = step.gate and Binding(self.handles[step.gate[0]], 12, 4 * GATE_ENTRY * step.gate[1])
+        return _Call(
+            pipeline, self._gpu.bind(pipeline, bindings), grid or step.workgroups, step.work
+        )
 
 
 def _slots(buffers: Sequence[Buffer]) -> dict[Buffer, tuple[int, int]]:
@@ -97,3 +136,11 @@ def _slots(buffers: Sequence[Buffer]) -> dict[Buffer, tuple[int, int]]:
         slots[buffer] = size, taken[size]
         taken[size] += 1
     return slots
+
+
+def _is_long(loop: Loop) -> bool:
+    return loop.gate is not None and (loop.count is None or loop.count > _SHORT_LOOP)
+
+
+def _has_long_loop(steps: Sequence[Step]) -> bool:
+    return any(_is_long(s) or _has_long_loop(s.steps) for s in steps if isinstance(s, Loop))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sdgraph.base.dtypes import Array, DType, int32
 from sdgraph.base.errors import Error
 from sdgraph.kernels.storage import from_stored, stored_bytes
-from sdgraph.runtime.gpu import Gpu, Handle, Pipeline
+from sdgraph.runtime.gpu import Binding, Gpu, Handle, Pipeline
 
 #: Desktop drivers reset a GPU that is busy with one submission for about two seconds. This many
 #: operations take a slow integrated GPU about one.
@@ -46,7 +46,7 @@ class Commands:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self._encoder = gpu.raw.create_command_encoder()
+        self._open_encoder: Any = None
         self._pass: Any = None
         self._pipeline: Pipeline | None = None
         self._finished: list[Any] = []
@@ -55,20 +55,19 @@ class Commands:
         self._has_watchdog = gpu.raw.adapter.info["adapter_type"] != "CPU"
 
     def dispatch(
-        self, pipeline: Pipeline, group: Handle, grid: tuple[int, int, int] | Handle, work: int = 0
+        self, pipeline: Pipeline, group: Handle, grid: tuple[int, int, int] | Binding, work: int = 0
     ) -> None:
         """Run a shader on a grid of workgroups, or on the grid that a buffer will hold."""
         if self._has_watchdog and self._work and self._work + work > _WORK_PER_SUBMISSION:
             self._finish_encoder()
-            self._encoder, self._work = self.gpu.raw.create_command_encoder(), 0
         if self._pass is None:
             self._pass, self._pipeline = self._encoder.begin_compute_pass(), None
         if pipeline is not self._pipeline:
             self._pass.set_pipeline(pipeline.compiled.raw)
             self._pipeline = pipeline
         self._pass.set_bind_group(0, group.raw)
-        if isinstance(grid, Handle):
-            self._pass.dispatch_workgroups_indirect(grid.raw, 0)
+        if isinstance(grid, Binding):
+            self._pass.dispatch_workgroups_indirect(grid.buffer.raw, grid.offset)
         else:
             self._pass.dispatch_workgroups(*grid)
         self._dispatches += 1
@@ -91,7 +90,7 @@ class Commands:
     def submit(self, wanted: Sequence[Stored] = (), watch: Iterable[Status] = ()) -> list[Array]:
         """Submit. If anything is `wanted` or an unread status is watched, wait and read it back.
 
-        A failed check raises its error, and is cleared.
+        A failed check raises its error, and is cleared. More commands may follow.
         """
         watched = [status for status in watch if status.unread]
         arrays = [*wanted, *(status.word for status in watched)]
@@ -115,6 +114,11 @@ class Commands:
             raise failed[0]
         return results[: len(wanted)]
 
+    @property
+    def _encoder(self) -> Any:
+        self._open_encoder = self._open_encoder or self.gpu.raw.create_command_encoder()
+        return self._open_encoder
+
     def _copy(self, source: Handle, target: Any, offset: int, nbytes: int) -> None:
         if nbytes:
             self.barrier()
@@ -123,6 +127,7 @@ class Commands:
     def _finish_encoder(self) -> None:
         self.barrier()
         self._finished.append(self._encoder.finish())
+        self._open_encoder, self._work = None, 0
 
     def _send(self) -> None:
         # The actions come first: after Ctrl-C, a value that is thought to be on the device but was
@@ -130,6 +135,7 @@ class Commands:
         for action in self._on_submit:
             action()
         self.gpu.counters.update(submits=len(self._finished), dispatches=self._dispatches)
+        self._on_submit, self._dispatches = [], 0
         while self._finished:  # submitting one twice would abort the process
             self.gpu.raw.queue.submit([self._finished.pop(0)])
 

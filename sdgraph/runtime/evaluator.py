@@ -1,14 +1,16 @@
 """Runs a program with NumPy, one primitive at a time, through each op's `reference`."""
 
+import itertools
 from collections.abc import Mapping
 
 import numpy as np
 
+from sdgraph.base import dims
 from sdgraph.base.dims import Sizes
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import Error, ShapeError
 from sdgraph.base.shapes import evaluate_shape
-from sdgraph.compiler.program import Program
+from sdgraph.compiler.program import Program, Repeat
 from sdgraph.graph.kinds import CheckOp
 from sdgraph.graph.variable import Node, Variable
 
@@ -40,9 +42,9 @@ def _run(node: Node, inputs: list[Array], sizes: Sizes) -> list[Array]:
     op = node.op
     if isinstance(op, CheckOp) and not np.broadcast_arrays(*inputs)[1].all():
         raise check_failure(node)
-    if op.config.dims():
-        op = type(op)(op.config.specialise(sizes))
-    arrays = op.reference(*inputs)
+    if isinstance(op, Repeat):
+        return _repeat(op, node, inputs, sizes)
+    arrays = op.map_dims(lambda dim: dims.evaluate(dim, sizes)).reference(*inputs)
     expected = [evaluate_shape(output.shape, sizes) for output in node.outputs]
     found = [np.shape(array) for array in arrays] if isinstance(arrays, list | tuple) else arrays
     if not isinstance(found, list) or found != expected:
@@ -51,3 +53,17 @@ def _run(node: Node, inputs: list[Array], sizes: Sizes) -> list[Array]:
             f"{expected}, got {found!r:.200}\n  at {node.location}"
         )
     return [np.asarray(array, y.dtype) for array, y in zip(arrays, node.outputs, strict=True)]
+
+
+def _repeat(op: Repeat, node: Node, inputs: list[Array], sizes: Sizes) -> list[Array]:
+    values = dict(zip([*op.carried, *op.fixed], inputs, strict=True))
+    outputs = node.outputs[len(op.carried) :]
+    stacks = [np.zeros(evaluate_shape(y.shape, sizes), y.dtype) for y in outputs]
+    for _ in itertools.count() if op.steps is None else range(dims.evaluate(op.steps, sizes)):
+        if op.flag is not None and not values[op.flag]:
+            break
+        results = evaluate(op.body, values, sizes)
+        for stack, row in zip(stacks, results, strict=False):
+            stack[values[op.position]] = row
+        values.update(zip(op.body.updates, results[len(stacks) :], strict=True))
+    return [*(values[x] for x in op.carried), *stacks]

@@ -53,9 +53,7 @@ class Signature:
     def __init__(self, declared: Program, lowered: Program) -> None:
         self._graph, self._requirements = declared.graph, declared.requirements
         self.read = [leaf for leaf in lowered.leaves() if leaf.kind == "placeholder"]
-        values = [*self.read, *(y for node in lowered.nodes for y in node.outputs)]
-        sizes = {size for value in [*values, *declared.outputs] for size in value.shape}
-        self._symbols = _names(sizes.union(*(node.op.config.dims() for node in lowered.nodes)))
+        self._symbols = _names(lowered.sizes())
         unknown = self._symbols.difference(*map(_given_symbols, self.read))
         mentioned = set(declared.leaves())
         self._optional = [

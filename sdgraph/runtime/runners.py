@@ -14,7 +14,7 @@ import numpy as np
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Sizes
 from sdgraph.base.dtypes import Array
-from sdgraph.base.errors import LimitError
+from sdgraph.base.errors import LimitError, UnsupportedError
 from sdgraph.base.shapes import evaluate_shape
 from sdgraph.compiler.describe import failure_number
 from sdgraph.compiler.fuse import fuse
@@ -61,8 +61,7 @@ class GpuRunner:
         self.planner, self._device, self._gpu = planner, device, device.gpu
         self._pool: Pool = weakref.WeakValueDictionary()
         self._ready: dict[Hashable, Ready] = {}
-        checks = [node for node in planner.program.nodes if isinstance(node.op, CheckOp)]
-        self._checks = bool(checks)
+        checks = [node for node in planner.program.all_nodes() if isinstance(node.op, CheckOp)]
         with self._gpu.locked():
             self._status = status_of(planner.program.graph, self._gpu)
         self._status.failures |= {failure_number(n): partial(check_failure, n) for n in checks}
@@ -73,7 +72,7 @@ class GpuRunner:
         ready = self.prepare(fed)
         with self._gpu.locked():
             commands = Commands(self._gpu)
-            self.encode(commands, ready, fed, repeat)
+            self._encode(commands, ready, fed, repeat)
             if fetch:
                 return commands.submit(ready.outputs, self.statuses(fed))
             results = self.new_outputs(ready, fed)
@@ -100,8 +99,16 @@ class GpuRunner:
             weight.fetch_if_stale()
         return ready
 
-    def encode(self, commands: Commands, ready: Ready, fed: Fed, repeat: int = 1) -> None:
+    def encode(self, commands: Commands, ready: Ready, fed: Fed) -> None:
         """Add the run to `commands`. Host feeds take effect before the whole submission."""
+        if ready.bound.waits:
+            raise UnsupportedError(
+                "a long while_loop reads its flag back, so it cannot be part of one submission; "
+                "give it a small max_steps, or run its executor by itself"
+            )
+        self._encode(commands, ready, fed, 1)
+
+    def _encode(self, commands: Commands, ready: Ready, fed: Fed, repeat: int) -> None:
         bound = ready.bound
         for weight in bound.weights.values():
             weight.refresh()
@@ -111,11 +118,10 @@ class GpuRunner:
                 commands.copy(data.stored.buffer, target, data.stored.nbytes)
             else:
                 self._gpu.write(target, to_stored(data))
-        for _ in range(repeat):
+        for round_ in range(repeat):
             bound.encode(commands)
-        self._status.unread |= self._checks
-        for weight in ready.updated:
-            commands.on_submit(weight.mark_updated)
+            for weight in ready.updated if round_ == 0 or bound.waits else ():
+                commands.on_submit(weight.mark_updated)
 
     def statuses(self, fed: Fed) -> frozenset[Status]:
         """The checks on which the results of a run with these feeds depend."""

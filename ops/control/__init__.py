@@ -1,0 +1,6 @@
+"""Ops that hold subgraphs, and the derivatives that are built from them."""
+
+from sdgraph.ops.control.branching import *
+from sdgraph.ops.control.derivatives import *
+from sdgraph.ops.control.looping import *
+from sdgraph.ops.control.marking import *

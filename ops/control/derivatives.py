@@ -1,0 +1,69 @@
+"""Derivatives other than the gradient, all made from it."""
+
+from typing import Any
+
+from sdgraph.autodiff import grad, zeros_like
+from sdgraph.base.errors import GradientError
+from sdgraph.graph.building import builder
+from sdgraph.graph.op import Variables
+from sdgraph.graph.operands import cast
+from sdgraph.graph.variable import Variable
+from sdgraph.graph.walk import Structure
+from sdgraph.ops.control.forms import Form
+from sdgraph.ops.control.loop import add_loop
+from sdgraph.ops.control.marking import Distinct
+from sdgraph.ops.creation import iota
+from sdgraph.ops.views import reshape
+
+__all__ = ["hessian", "jacobian", "jvp"]
+
+
+@builder
+def jvp(y: Variable, wrt: Any, tangent: Any) -> Variable:
+    """How `y` changes as `wrt` moves along `tangent`: the Jacobian times a vector.
+
+    `wrt` is a variable, or a list or dict of them, and `tangent` has its form and shapes.
+    """
+    inputs = Structure(wrt, "wrt").variables
+    tangents = Form(wrt).match(tangent, inputs, "the tangent")
+    # A gradient is linear in its cotangent, so its own gradient for that is the transposed map.
+    probe = Distinct().single(zeros_like(_checked(y)))
+    pairs = zip(grad(y, inputs, cotangent=probe), tangents, strict=True)
+    first, *others = (grad(g, probe, cotangent=t, allow_unused=True) for g, t in pairs)
+    total: Variable = sum(others, first)
+    return total
+
+
+@builder
+def jacobian(y: Variable, wrt: Any, *, allow_unused: bool = False) -> Any:
+    """The derivative of each element of `y` by each of `x`, of shape `y.shape + x.shape`.
+
+    `wrt` is a variable `x`, or a list or dict of them, and the result has its form. It is a loop
+    with one backward pass for each element of `y`.
+    """
+    structure, graph = Structure(wrt, "wrt"), _checked(y).graph
+
+    def row(_: Variables, position: Variables) -> tuple[Variables, Variables]:
+        unit = cast(reshape(iota(graph, y.size), y.shape) == position[0], y.dtype)
+        return [], grad(y, structure.variables, cotangent=unit, allow_unused=allow_unused)
+
+    rows = add_loop(graph, row, [], [iota(graph, y.size)], steps=y.size, indexed=False)[1]
+    return structure.pack([reshape(stack, y.shape + stack.shape[1:]) for stack in rows])
+
+
+@builder
+def hessian(y: Variable, wrt: Any) -> Any:
+    """The second derivatives of the scalar `y`, of shape `x.shape + x.shape`.
+
+    For a list or dict `wrt`, the result is nested twice: `result[a][b]` is the block for `a` and
+    `b`. A product with a vector is far cheaper as `jvp(grad(y, x), x, v)`.
+    """
+    structure = Structure(wrt, "wrt")
+    gradients = grad(y, structure.variables)
+    return structure.pack([jacobian(first, wrt, allow_unused=True) for first in gradients])
+
+
+def _checked(y: object) -> Variable:
+    if not isinstance(y, Variable):
+        raise GradientError(f"y must be a variable, got {y!r:.80}")
+    return y

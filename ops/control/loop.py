@@ -1,0 +1,232 @@
+"""The one primitive of control flow. A scan, a while loop and each side of a branch are loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from sdgraph.autodiff import pull_through, zeros_like
+from sdgraph.base.dims import Size
+from sdgraph.base.dtypes import DType, accumulator, bool_, int32
+from sdgraph.base.errors import GradientError, ShapeError
+from sdgraph.base.shapes import (
+    ArrayType,
+    Shape,
+    require_at_least,
+    require_equal,
+    require_shape,
+    size_of,
+)
+from sdgraph.graph.building import CORE
+from sdgraph.graph.config import Config
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.kinds import LoopOp
+from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.operands import cast, literal_of
+from sdgraph.graph.subgraph import Subgraph, trace
+from sdgraph.graph.variable import Variable
+from sdgraph.ops.creation import iota
+from sdgraph.ops.gather import GatherRows
+from sdgraph.ops.views import reshape
+
+Item = TypeVar("Item")
+#: Takes the carried values and one row of each scanned array; gives new values and output rows.
+Step = Callable[[Variables, Variables], tuple[Variables, Variables]]
+
+
+@dataclass(frozen=True)
+class LoopConfig(Config):
+    """The body takes the carried values, a row of each scanned array, then what it captured.
+
+    Attributes:
+        carried, scanned: how many inputs are of each sort.
+        steps: the number of steps, or for a gated loop their limit, if it has one.
+        gated: whether it stops once its first carried value, a bool, is false.
+        indexed: whether each step draws different random numbers.
+    """
+
+    body: Subgraph
+    carried: int
+    scanned: int = 0
+    steps: Size | None = None
+    gated: bool = False
+    reverse: bool = False
+    indexed: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        inputs, carried = self.body.inputs, self.carried
+        self.require("scanned", 0 <= self.scanned <= len(inputs) - carried, "among the inputs")
+        before, after = (
+            [(x.dtype, x.ndim) for x in side[:carried]] for side in (inputs, self.body.outputs)
+        )
+        self.require("carried", carried >= 0 and before == after, "returned by the body")
+        self.require("gated", not self.gated or before[:1] == [(bool_, 0)], "led by a bool")
+        self.require("reverse", not (self.gated and self.reverse), "False in a gated loop")
+        bounded = self.steps is not None
+        plain = self.gated and not self.scanned and len(self.body.outputs) == carried
+        self.require("steps", bounded or plain, "given, to scan or stack")
+
+
+@register_op("loop")
+class Loop(LoopOp):
+    """Gives its last position, the carried values, the stacked rows, and the carried values' past.
+
+    The past, which the gradient needs, is each carried value at the start of each step. An output
+    that nothing uses is never computed or stored.
+    """
+
+    config: LoopConfig
+
+    @property
+    def steps(self) -> Size | None:
+        return self.config.steps
+
+    @property
+    def carried(self) -> int:
+        return self.config.carried
+
+    @property
+    def gated(self) -> bool:
+        return self.config.gated
+
+    @property
+    def indexed(self) -> bool:
+        return self.config.indexed
+
+    def infer_dtypes(self, *dtypes: DType) -> Sequence[DType]:
+        results = self.config.body.output_dtypes(dtypes)
+        return [int32, *results, *(() if self.steps is None else dtypes[: self.carried])]
+
+    def infer_shapes(self, *shapes: Shape) -> Sequence[Shape]:
+        carried, scanned, captured = self._split(shapes)
+        body, steps = self.config.body, self.steps
+        for shape in scanned:
+            if not shape or steps is None:
+                raise ShapeError("a scanned array must have at least one axis, got a scalar")
+            require_equal(shape[0], steps, "the scanned arrays must have one length")
+        results = body.output_shapes([*carried, *(shape[1:] for shape in scanned), *captured])
+        kept = [x.shape for x in body.inputs[: self.carried]]
+        for shape, expected in zip(results, kept, strict=False):
+            require_shape(shape, expected, "a carried value")
+        if steps is None:
+            return [(), *kept]
+        require_at_least(steps, 0, "the number of steps must not be negative")
+        return [(), *kept, *((steps, *shape) for shape in [*results[self.carried :], *kept])]
+
+    def first_position(self) -> Size:
+        return (self.steps or 0) - 1 if self.config.reverse else 0
+
+    def step(self, position: Variable, inputs: Variables) -> Variables:
+        carried, scanned, captured = self._split(inputs)
+        results = self.config.body(*carried, *(_row(x, position) for x in scanned), *captured)
+        past = () if self.steps is None else carried
+        return [position + (-1 if self.config.reverse else 1), *results, *past]
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        if self.steps is None:
+            raise GradientError("a while_loop has a gradient only if it has max_steps")
+        return _Backward(self, inputs, outputs, cotangents).gradients()
+
+    def _split(
+        self, items: Sequence[Item]
+    ) -> tuple[Sequence[Item], Sequence[Item], Sequence[Item]]:
+        stop = self.carried + self.config.scanned
+        return items[: self.carried], items[self.carried : stop], items[stop:]
+
+
+def add_loop(
+    graph: Graph, step: Step, carried: Variables, scanned: Variables = (), **settings: Any
+) -> tuple[Variables, Variables]:
+    """Add a loop with the settings of `LoopConfig`. Gives the final values and the stacked rows."""
+    count = len(carried)
+
+    def body(*inputs: Variable) -> Variables:
+        new, rows = step(inputs[:count], inputs[count:])
+        return [*new, *rows]
+
+    traced = trace(graph, body, [*carried, *(ArrayType(x.shape[1:], x.dtype) for x in scanned)])
+    loop = Loop(LoopConfig(traced.subgraph(), count, len(scanned), **settings))
+    outputs = graph.add_node(loop, [*carried, *scanned, *traced.captured]).outputs[1:]
+    return outputs[:count], outputs[count : len(traced.outputs)]
+
+
+def _row(x: Variable, position: Variable) -> Variable:
+    table = reshape(x, (1, x.shape[0], size_of(x.shape[1:])))
+    return reshape(GatherRows().single(table, reshape(position, (1, 1))), x.shape[1:])
+
+
+class _Backward:
+    """The gradient of a loop: a loop the other way, which repeats each step and pulls back.
+
+    It carries the cotangents of the carried values, and the sums for the captured ones.
+    """
+
+    def __init__(
+        self, op: Loop, inputs: Variables, outputs: Variables, cotangents: Variables
+    ) -> None:
+        self.op, self.inputs, self.last_position = op, inputs, outputs[0]
+        count, results = op.carried, len(op.config.body.outputs)
+        self.past, (_, self.scanned, self.captured) = outputs[1 + results :], op._split(inputs)
+        self.final = {n: cotangents[1 + n] for n in range(count) if inputs[n].dtype.kind == "f"}
+        #: The cotangents of the stacked outputs that have one: the rows, then the past.
+        self.stacked = {
+            n: cotangent
+            for n, cotangent in enumerate(cotangents[1:])
+            if n >= count and cotangent.dtype.kind == "f" and literal_of(cotangent) != 0
+        }
+        floats = [n for n, x in enumerate(inputs) if n >= count and x.dtype.kind == "f"]
+        self.rows = [n for n in floats if n < count + len(self.scanned)]
+        self.sums = floats[len(self.rows) :]
+        self.reached = set(self.final)
+
+    def gradients(self) -> Gradients:
+        config, graph = self.op.config, self.inputs[0].graph
+        totals = [self.inputs[n] for n in self.sums]
+        zeros = [graph.literal(0, accumulator(x.dtype), x.shape) for x in totals]
+        positions = [iota(graph, config.steps or 0)] if config.gated else []
+        final, rows = add_loop(
+            graph,
+            self._gated_step if config.gated else self._step,
+            [*self.final.values(), *zeros],
+            [*self.past, *self.scanned, *self.stacked.values(), *positions],
+            steps=config.steps,
+            reverse=not config.reverse,
+            indexed=config.indexed,
+        )
+        found = dict(zip([*self.final, *self.sums, *self.rows], [*final, *rows], strict=True))
+        return [found[n] if n in self.reached else None for n in range(len(self.inputs))]
+
+    def _step(self, carried: Variables, rows: Variables) -> tuple[Variables, Variables]:
+        body, split = self.op.config.body, len(self.past) + len(self.scanned)
+        inputs = [*rows[:split], *self.captured]
+        seeds = dict(
+            zip(
+                [*self.final, *self.stacked],
+                [*carried[: len(self.final)], *rows[split:]],
+                strict=True,
+            )
+        )
+        found = pull_through(body, inputs, [seeds.get(n) for n in range(len(body.outputs))])
+        self.reached.update(n for n, cotangent in enumerate(found) if cotangent is not None)
+
+        def total(n: int, other: Variable | None) -> Variable:
+            own = found[n]
+            if own is None or other is None:
+                return next(x for x in (own, other, zeros_like(inputs[n])) if x is not None)
+            return other + cast(own, other.dtype)
+
+        new = [total(n, seeds.get(len(body.outputs) + n)) for n in self.final]
+        new += map(total, self.sums, carried[len(self.final) :])
+        return new, [total(n, None) for n in self.rows]
+
+    def _gated_step(self, carried: Variables, rows: Variables) -> tuple[Variables, Variables]:
+        """A step that the forward loop never took changes nothing."""
+        *rows, position = rows
+        results = CORE["cond"](
+            position < self.last_position,
+            lambda: [x for side in self._step(carried, rows) for x in side],
+            lambda: [*carried, *(zeros_like(rows[n]) for n in self.rows)],
+        )
+        return results[: len(carried)], results[len(carried) :]

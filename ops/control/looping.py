@@ -1,0 +1,89 @@
+"""Loops. Each is compiled once, whatever its length, and runs on the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sdgraph.base.dims import Size
+from sdgraph.base.errors import GraphError, ShapeError
+from sdgraph.base.shapes import as_size
+from sdgraph.graph.building import builder
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.op import Variables
+from sdgraph.graph.subgraph import trace
+from sdgraph.ops.control.forms import Form, as_flag, find_graph
+from sdgraph.ops.control.loop import add_loop
+
+__all__ = ["scan", "while_loop"]
+
+
+@builder
+def scan(
+    body: Callable[[Any, Any], Any],
+    init: Any,
+    xs: Any,
+    *,
+    reverse: bool = False,
+    length: Size | None = None,
+) -> tuple[Any, Any]:
+    """Run `carry, y = body(carry, x)` for each `x` along axis 0 of `xs`.
+
+    Returns the last carry, and the `y`s stacked in the order of `xs`. The carry, `xs` and `y` are
+    each a variable, a tuple of them, or None. `body` is called once, and may use outer variables.
+
+    Args:
+        reverse: start from the last `x`.
+        length: the number of steps, which is needed only if `xs` is None.
+    """
+    carry_form, x_form, y_forms = Form(init), Form(xs), []
+    graph = find_graph([*carry_form.values, *x_form.values, length], body)
+    scanned = x_form.variables(graph)
+    if not all(x.shape for x in scanned) or not (scanned or length is not None):
+        raise ShapeError(f"xs must have a first axis to scan, or length be given; got {xs}")
+
+    def step(carried: Variables, rows: Variables) -> tuple[Variables, Variables]:
+        result = body(carry_form.pack(carried), x_form.pack(rows))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise GraphError(f"body must return a pair (carry, y), got {result!r:.200}")
+        y_forms.append(Form(result[1]))
+        return carry_form.match(result[0], carried, "the new carry"), y_forms[0].variables(graph)
+
+    steps = scanned[0].shape[0] if length is None else as_size(length)
+    final, stacked = add_loop(
+        graph, step, carry_form.variables(graph), scanned, steps=steps, reverse=reverse
+    )
+    return carry_form.pack(final), y_forms[0].pack(stacked)
+
+
+@builder
+def while_loop(
+    cond: Callable[[Any], Any],
+    body: Callable[[Any], Any],
+    init: Any,
+    *,
+    max_steps: Size | None = None,
+    graph: Graph | None = None,
+) -> Any:
+    """Run `value = body(value)` while `cond(value)` holds, and return the last value.
+
+    The value is a variable or a tuple of them. The functions are called once, and may use outer
+    variables. The test comes first, so there may be no step.
+
+    Args:
+        max_steps: where the loop ends, with no error. Only a loop that has it has a gradient.
+        graph: needed only if `init` is all numbers, and the functions name no variable.
+    """
+    form = Form(init)
+    graph = graph or find_graph([*form.values, max_steps], cond, body)
+    initial = form.variables(graph)
+    traced = trace(
+        graph, lambda *xs: [as_flag(cond(form.pack(xs)), graph, "cond's result")], initial
+    )
+    test = traced.subgraph()
+
+    def step(carried: Variables, rows: Variables) -> tuple[Variables, Variables]:
+        new = form.match(body(form.pack(carried[1:])), carried[1:], "body's result")
+        return [*test(*new, *traced.captured), *new], []
+
+    steps = None if max_steps is None else as_size(max_steps)
+    carried = [*test(*initial, *traced.captured), *initial]
+    return form.pack(add_loop(graph, step, carried, steps=steps, gated=True)[0][1:])

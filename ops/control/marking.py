@@ -1,0 +1,153 @@
+"""Pieces of graph that are differentiated in a way of their own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sdgraph.autodiff import pull_through
+from sdgraph.base.dtypes import Array
+from sdgraph.base.errors import GradientError
+from sdgraph.base.shapes import Shape
+from sdgraph.graph.building import builder
+from sdgraph.graph.config import Config
+from sdgraph.graph.kinds import IndexMapOp
+from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.operands import as_variables, literal_of
+from sdgraph.graph.subgraph import Subgraph, trace
+from sdgraph.graph.variable import Operand, Variable
+from sdgraph.kernels.index import Index
+from sdgraph.ops.casting import stop_gradient
+from sdgraph.ops.control.forms import Form, find_graph
+
+__all__ = ["custom_gradient", "recompute"]
+
+
+@register_op("distinct")
+class Distinct(IndexMapOp):
+    """The value of its input, as a variable that the compiler never takes for that input."""
+
+    def infer_shapes(self, x: Shape) -> Sequence[Shape]:
+        return [x]
+
+    def source(self, index: Index, operand: Shape, output: Shape) -> Index:
+        return index
+
+    def reference(self, x: Array) -> Sequence[Array]:
+        return [x]
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        return cotangents
+
+
+@dataclass(frozen=True)
+class RecomputeConfig(Config):
+    body: Subgraph
+
+
+@register_op("recompute")
+class Recompute(Op):
+    config: RecomputeConfig
+
+    def expand(self, *inputs: Variable) -> Variables:
+        self.config.body.output_dtypes([x.dtype for x in inputs])
+        return self.config.body(*inputs)
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        # The copy is not merged with the forward pass, and runs where it stands: in the backward.
+        seeds = [None if literal_of(seed) == 0 else seed for seed in cotangents]
+        return pull_through(self.config.body, [Distinct().single(x) for x in inputs], seeds)
+
+
+@builder
+def recompute(f: Callable[..., Any], *inputs: Any) -> Any:
+    """`f(*inputs)`, whose intermediate values are computed again in the backward pass.
+
+    They are then not kept in between, which trades time for memory. The gradients are the same.
+    """
+    graph, forms = find_graph(Form(inputs).values, f), []
+
+    def body() -> Variables:
+        forms.append(Form(f(*inputs)))
+        return forms[0].variables(graph)
+
+    traced = trace(graph, body)
+    node = graph.add_node(Recompute(RecomputeConfig(traced.subgraph())), traced.captured)
+    return forms[0].pack(node.outputs)
+
+
+@dataclass(frozen=True)
+class CustomGradientConfig(Config):
+    """The op takes `results` values, which it passes on, then the inputs, then captured values.
+
+    The rule takes the inputs, the results, their cotangents and the captured values. It gives the
+    cotangents of the inputs whose numbers are in `differentiable`.
+    """
+
+    rule: Subgraph
+    results: int
+    inputs: int
+    differentiable: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("results", self.results > 0, "positive")
+        valid = set(self.differentiable) <= set(range(min(self.inputs, len(self.rule.inputs))))
+        valid &= len(self.differentiable) == len(self.rule.outputs)
+        self.require("differentiable", valid, "an input's number for each result of the rule")
+
+
+@register_op("custom_gradient")
+class CustomGradient(Op):
+    config: CustomGradientConfig
+
+    def expand(self, *values: Variable) -> Variables:
+        results = values[: self.config.results]
+        arguments = self._arguments(values, results, results)
+        self.config.rule.output_dtypes([x.dtype for x in arguments])
+        self.config.rule.output_shapes([x.shape for x in arguments])
+        return results
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        config = self.config
+        results = config.rule(*self._arguments(inputs, outputs, cotangents))
+        found = dict(zip(config.differentiable, results, strict=True))
+        return [*cotangents, *map(found.get, range(len(inputs) - config.results))]
+
+    def _arguments(self, values: Variables, outputs: Variables, cotangents: Variables) -> Variables:
+        start, stop = self.config.results, self.config.results + self.config.inputs
+        return [*values[start:stop], *outputs, *cotangents, *values[stop:]]
+
+
+@builder
+def custom_gradient(
+    f: Callable[..., Any],
+    gradient: Callable[[Variables, Variables, Variables], Gradients],
+    *inputs: Operand,
+) -> Any:
+    """`f(*inputs)`, with `gradient` in place of its own derivative.
+
+    `gradient(inputs, outputs, cotangents)` is written like an op's: it takes three lists, and gives
+    a variable or None for each input. It is called once, now, and is saved with the graph. Outer
+    variables that `f` uses keep their ordinary gradients.
+    """
+    operands = as_variables(*inputs)
+    graph, form = operands[0].graph, Form(f(*map(stop_gradient, operands)))
+    results, differentiable = form.variables(graph), []
+
+    def rule(*values: Variable) -> Variables:
+        start, stop = len(operands), len(operands) + len(results)
+        found = gradient(list(values[:start]), list(values[start:stop]), list(values[stop:]))
+        entries = found if isinstance(found, list | tuple) else ()
+        if len(entries) != start or not all(isinstance(x, Variable | None) for x in entries):
+            raise GradientError(
+                f"gradient must return a list with a variable or None for each of the {start} "
+                f"inputs, got {found!r:.200}"
+            )
+        differentiable.extend(n for n, x in enumerate(found) if x is not None)
+        return [x for x in found if x is not None]
+
+    traced = trace(graph, rule, [*operands, *results, *results])
+    config = CustomGradientConfig(
+        traced.subgraph(), len(results), len(operands), tuple(differentiable)
+    )
+    return form.pack(CustomGradient(config).apply(*results, *operands, *traced.captured))

@@ -1,0 +1,215 @@
+"""Subgraphs: closed pieces of graph, which the configs of control-flow ops hold.
+
+A subgraph reads nothing but its own inputs. What its function took from outside has become further
+inputs, so the op that holds it names every dependency in the ordinary way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any, ClassVar
+
+from sdgraph.base.dims import Dim, Size
+from sdgraph.base.dtypes import DType, as_dtype
+from sdgraph.base.errors import ConfigError, DTypeError, GraphError
+from sdgraph.base.shapes import ArrayType, Shape, defer, require_shape
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.op import OPS, Variables
+from sdgraph.graph.properties import Tagged, conform, decode, encode
+from sdgraph.graph.tape import Tape, new_tape, recording
+from sdgraph.graph.variable import PHASES, Node, Variable
+from sdgraph.graph.walk import copy_nodes, needed_nodes
+
+
+def formal(tape: Tape, like: ArrayType | Variable) -> Variable:
+    """An input of the piece of graph on `tape`."""
+    variable = Variable(tape, "placeholder", like.shape, like.dtype)
+    variable._name = "argument"
+    return variable
+
+
+class Subgraph(Tagged):
+    """A function from `inputs` to `outputs`. Two are equal if they are built alike."""
+
+    tag: ClassVar[str] = "$subgraph"
+
+    def __init__(self, graph: Graph, inputs: Variables, outputs: Variables) -> None:
+        self.graph, self.inputs, self.outputs = graph, tuple(inputs), tuple(outputs)
+        self.nodes = needed_nodes(outputs)
+
+    @classmethod
+    def close(
+        cls, graph: Graph, inputs: Variables, outputs: Variables, types: Sequence[ArrayType] = ()
+    ) -> Subgraph:
+        """A copy of the nodes between `inputs`, which must be all that they read, and `outputs`."""
+        with _own_tape(graph) as tape:
+            formals = [formal(tape, like) for like in types or inputs]
+            mapping = dict(zip(inputs, formals, strict=True))
+            copy_nodes(needed_nodes(outputs, mapping), mapping)
+        return cls(graph, formals, [mapping[output] for output in outputs])
+
+    def __call__(self, *inputs: Variable) -> list[Variable]:
+        """Add a copy of its nodes to the current tape."""
+        mapping = dict(zip(self.inputs, inputs, strict=True))
+        copy_nodes(self.nodes, mapping)
+        return [mapping[output] for output in self.outputs]
+
+    def output_dtypes(self, dtypes: Sequence[DType]) -> list[DType]:
+        """The outputs' dtypes, after checking those of the inputs."""
+        expected = [x.dtype for x in self.inputs]
+        if list(dtypes) != expected:
+            raise DTypeError(
+                f"the subgraph was built for the dtypes {expected}, got {list(dtypes)}"
+            )
+        return [output.dtype for output in self.outputs]
+
+    def output_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
+        """The outputs' shapes. The node being added takes on the subgraph's requirements."""
+        if len(shapes) != len(self.inputs):
+            raise GraphError(f"the subgraph takes {len(self.inputs)} inputs, got {len(shapes)}")
+        for shape, x in zip(shapes, self.inputs, strict=True):
+            require_shape(shape, x.shape, "an input of the subgraph")
+        for node in self.nodes:
+            defer(*node.requirements)
+        return [output.shape for output in self.outputs]
+
+    def dims(self) -> list[Dim]:
+        return self._dims
+
+    @cached_property
+    def _dims(self) -> list[Dim]:
+        sizes = [size for x in self.inputs for size in x.shape]
+        sizes += [dim for node in self.nodes for dim in node.op.config.dims()]
+        return [size for size in dict.fromkeys(sizes) if isinstance(size, Dim)]
+
+    def map_dims(self, change: Callable[[Dim], Size]) -> Subgraph:
+        with _own_tape(self.graph) as tape:
+            shapes = [
+                tuple(change(n) if isinstance(n, Dim) else n for n in x.shape) for x in self.inputs
+            ]
+            mapping = {
+                x: formal(tape, ArrayType(s, x.dtype))
+                for x, s in zip(self.inputs, shapes, strict=True)
+            }
+            copy_nodes(self.nodes, mapping, change)
+        return Subgraph(
+            self.graph, *([mapping[x] for x in side] for side in (self.inputs, self.outputs))
+        )
+
+    @cached_property
+    def _numbers(self) -> dict[Variable, int]:
+        variables = [*self.inputs, *(output for node in self.nodes for output in node.outputs)]
+        return {variable: number for number, variable in enumerate(variables)}
+
+    def _numbered(self, variables: Variables) -> list[int]:
+        return [self._numbers[variable] for variable in variables]
+
+    @cached_property
+    def _key(self) -> tuple[object, ...]:
+        nodes = [(n.op.key(), n.stream, *self._numbered(n.inputs)) for n in self.nodes]
+        return *((x.shape, x.dtype) for x in self.inputs), *nodes, *self._numbered(self.outputs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Subgraph) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash((len(self.nodes), len(self.inputs), len(self.outputs)))
+
+    def __repr__(self) -> str:
+        return f"<subgraph of {len(self.nodes)} nodes>"
+
+    def to_json(self) -> Any:
+        """Variables are numbered: the inputs, then each node's outputs."""
+        return {
+            "inputs": [[encode(x.shape), x.dtype.name] for x in self.inputs],
+            "nodes": [
+                [n.op.name, n.op.properties(), self._numbered(n.inputs), n.phase, n.stream]
+                for n in self.nodes
+            ],
+            "outputs": self._numbered(self.outputs),
+        }
+
+    @classmethod
+    def from_json(cls, data: Any, graph: object) -> Subgraph:
+        if not isinstance(graph, Graph):
+            raise ConfigError("a subgraph belongs to a graph; build its op with g.apply")
+        match data:
+            case {"inputs": list(inputs), "nodes": list(nodes), "outputs": outputs}:
+                with _own_tape(graph) as tape:
+                    known = [formal(tape, _decode_type(entry, graph)) for entry in inputs]
+                    for entry in nodes:
+                        known += _decode_node(entry, known, graph).outputs
+                return cls(graph, known[: len(inputs)], _look_up(outputs, known))
+        raise ConfigError(f"a subgraph must have inputs, nodes and outputs, got {data!r:.80}")
+
+
+def trace(
+    graph: Graph, function: Callable[..., Variables], types: Sequence[ArrayType | Variable] = ()
+) -> Trace:
+    """Call `function` once, on new variables of these types, and record what it builds."""
+    with recording(graph, tape=new_tape(graph)) as tape:
+        inputs = [formal(tape, like) for like in types]
+        return Trace(tape, inputs, list(function(*inputs)))
+
+
+class Trace:
+    """What a function built. `captured` are the outer variables that it used."""
+
+    def __init__(self, tape: Tape, inputs: Variables, outputs: Variables) -> None:
+        self._graph, self.inputs, self.outputs = tape.graph, inputs, outputs
+        used, pending = {}, list(reversed(outputs))
+        while pending:
+            variable = pending.pop()
+            if not tape.sees(variable):
+                raise GraphError(f"{variable} belongs to another graph or subgraph")
+            if variable not in used:
+                used[variable] = variable.tape is not tape and not _is_literal(variable)
+                if variable.node and not used[variable]:
+                    pending += variable.node.inputs
+        self.captured = [variable for variable, outer in used.items() if outer]
+
+    def subgraph(self, captured: Variables | None = None) -> Subgraph:
+        """The subgraph that takes the function's inputs, then `captured` or those that it used."""
+        extra = self.captured if captured is None else captured
+        return Subgraph.close(self._graph, [*self.inputs, *extra], self.outputs)
+
+
+def _is_literal(variable: Variable) -> bool:
+    """Whether a subgraph should have its own copy, which the compiler can then fold."""
+    node = variable.node
+    return (
+        node is not None
+        and not node.inputs
+        and node.op.has_kernel(())
+        and variable.dtype.kind != "f"
+    )
+
+
+def _own_tape(graph: Graph) -> AbstractContextManager[Tape]:
+    return recording(graph, tape=Tape(graph, graph.tape), loop_indices=())
+
+
+def _decode_type(entry: Any, graph: Graph) -> ArrayType:
+    shape, dtype = conform(decode(entry, graph), tuple[Shape, str])
+    if any(isinstance(size, int) and size < 0 for size in shape):
+        raise ConfigError(f"a subgraph's input has the shape {shape}")
+    return ArrayType(shape, as_dtype(dtype))
+
+
+def _decode_node(entry: Any, known: Variables, graph: Graph) -> Node:
+    match entry:
+        case [str(name), properties, inputs, phase, int() | None as stream] if phase in PHASES:
+            kind = OPS[name]
+            op = kind(kind.config_class.from_properties(properties, graph))
+            with recording(graph, phase=phase, draw_stream=lambda: stream or 0):
+                return graph.add_node(op, _look_up(inputs, known))
+    raise ConfigError(f"a node of a subgraph is malformed: {entry!r:.80}")
+
+
+def _look_up(numbers: Any, known: Variables) -> list[Variable]:
+    found = conform(numbers, tuple[int, ...])
+    if not all(0 <= number < len(known) for number in found):
+        raise ConfigError(f"a subgraph refers to variables that it does not have: {found}")
+    return [known[number] for number in found]
