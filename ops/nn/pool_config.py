@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sdgraph.base.dims import Size
-from sdgraph.base.shapes import Shape, require_at_least, require_rank
+from sdgraph.base.shapes import Shape, as_shape, require_at_least, require_rank
 from sdgraph.ops.nn.bands import Band
 from sdgraph.ops.nn.window_config import (
     FORMATS_1D,
@@ -53,8 +53,8 @@ class PoolConfig(WindowConfig, PoolingConfig):
 
     def output_size(self, *sizes: Size) -> Shape:
         """The spatial sizes of the output, for those of the input."""
-        require_rank(sizes, self.rank(), "the spatial sizes")
-        return self._window(sizes).positions
+        require_rank(as_shape(sizes), self.rank(), "the spatial sizes")
+        return self._window(as_shape(sizes)).positions
 
     def bands(self, pixels: Shape) -> list[Band]:
         window = self._window(pixels)

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 from sdgraph.base.shapes import Shape, require_rank
 from sdgraph.graph.config import Config
 from sdgraph.graph.variable import Variable
-from sdgraph.ops.nn.windows import Window, place_window
 from sdgraph.ops.views import moveaxis
 
 PerAxis = int | tuple[int, ...]
@@ -79,12 +78,11 @@ class WindowConfig(ImageConfig):
                 self._set(name, sizes)
         if fields["padding"] not in ("valid", "same"):
             given = () if isinstance(fields["padding"], str) else fields["padding"]
+            if (
+                rank == 1 and isinstance(given, tuple) and list(map(type, given)) == [int, int]
+            ):  # (left, right)
+                given = (given,)
             pairs = tuple((n, n) if isinstance(n, int) else n for n in self.per_axis(given))
             valid = len(pairs) == rank and min(map(min, pairs)) >= 0
             self.require("padding", valid, f"'valid', 'same', a size, or {rank} sizes or pairs")
             self._set("padding", pairs if any(map(any, pairs)) else "valid")
-
-    def place(self, pixels: Shape, kernel: Shape) -> Window:
-        """The window of a kernel on an image of these spatial sizes."""
-        fields = self.fields()
-        return place_window(pixels, kernel, fields["stride"], fields["dilation"], fields["padding"])

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from sdgraph.base.dims import Size, ceil_divide, is_nonnegative, maximum, minimum
-from sdgraph.base.dtypes import Array, DType, to_array
+from sdgraph.base.dtypes import Array
 from sdgraph.base.shapes import ArrayType, Shape, require_at_least, require_rank, static
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import IndexMapOp
@@ -38,7 +38,6 @@ class SlideConfig(Config):
     pads: Shape
     sizes: Shape
     transposed: bool = False
-    fill: bool | int | float = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,13 +51,10 @@ class Slide(IndexMapOp):
     """Takes `(batch, *pixels, *taps, channels)` to `(batch, *positions, *taps, channels)`.
 
     Transposed, it goes the other way, so each form is the gradient of the other. Where there is no
-    element to take, the result is `fill`.
+    element to take, the result is 0.
     """
 
     config: SlideConfig
-
-    def infer_dtypes(self, x: DType) -> Sequence[DType]:
-        return [to_array(self.config.fill, x).dtype]
 
     def infer_shapes(self, x: Shape) -> Sequence[Shape]:
         rank = len(self.config.sizes)
@@ -80,11 +76,11 @@ class Slide(IndexMapOp):
             margins += [] if is_nonnegative(-pad) else [source[axis]]
             margins += [] if is_nonnegative(last - reach) else [last - source[axis]]
         inside, element = code.nonnegative(*margins), x.at(code, tuple(source))
-        return code.select(inside, element, code.constant(config.fill, x.dtype))
+        return code.select(inside, element, code.zero(x.dtype))
 
     def reference(self, x: Array) -> Sequence[Array]:
         config, rank = self.config, len(self.config.sizes)
-        result = np.full(static(self.infer_shapes(x.shape)[0]), config.fill, x.dtype)
+        result = np.zeros(static(self.infer_shapes(x.shape)[0]), x.dtype)
         pixels, patches = (result, x) if config.transposed else (x, result)
         for taps in np.ndindex(x.shape[rank + 1 : -1]):
             on_pixels, on_patches = [slice(None)], [slice(None)]
@@ -105,7 +101,7 @@ class Slide(IndexMapOp):
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         config = self.config
         sizes = inputs[0].shape[1 : len(config.sizes) + 1]
-        back = config.replace(sizes=sizes, transposed=not config.transposed, fill=0)
+        back = config.replace(sizes=sizes, transposed=not config.transposed)
         return Slide(back).apply(*cotangents)
 
     def _axes(self) -> Iterator[tuple[int, int, Size]]:
@@ -122,13 +118,13 @@ class Window(NamedTuple):
     pixels: Shape
     positions: Shape
 
-    def patches(self, image: Variable, fill: float = 0) -> Variable:
-        """What each tap of each window sees, with `fill` in the padding."""
-        return self._slide(self._for_each_tap(image), self.positions, False, fill)
+    def patches(self, image: Variable) -> Variable:
+        """What each tap of each window sees, with 0 in the padding."""
+        return self._slide(self._for_each_tap(image), self.positions, transposed=False)
 
     def spread(self, outputs: Variable) -> Variable:
         """For each pixel and tap, the output whose window puts that tap there, or 0."""
-        return self._slide(self._for_each_tap(outputs), self.pixels, True, 0)
+        return self._slide(self._for_each_tap(outputs), self.pixels, transposed=True)
 
     @property
     def tap_axes(self) -> tuple[int, ...]:
@@ -140,9 +136,9 @@ class Window(NamedTuple):
         shape = (*image.shape[:-1], *self.kernel, image.shape[-1])
         return broadcast_to(expand_dims(image, self.tap_axes), shape)
 
-    def _slide(self, x: Variable, sizes: Shape, transposed: bool, fill: float) -> Variable:
+    def _slide(self, x: Variable, sizes: Shape, transposed: bool) -> Variable:
         before = tuple(pad for pad, _ in self.pads)
-        config = SlideConfig(self.strides, self.dilations, before, sizes, transposed, fill)
+        config = SlideConfig(self.strides, self.dilations, before, sizes, transposed)
         return Slide(config).single(x)
 
 

@@ -1,0 +1,134 @@
+"""The arithmetic of a convolution, with channels last.
+
+A convolution is linear in its image and in its weights, so it has three forms: the output, the
+image's gradient and the weights' gradient. The gradients of each are the other two.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from sdgraph.base.dims import Size
+from sdgraph.base.dtypes import accumulator
+from sdgraph.base.shapes import Shape, size_of
+from sdgraph.graph.operands import cast
+from sdgraph.graph.variable import Variable
+from sdgraph.ops.nn.phases import Phases
+from sdgraph.ops.nn.windows import Window
+from sdgraph.ops.reductions import sum
+from sdgraph.ops.views import expand_dims, moveaxis, permute_dims, reshape
+
+
+class Forms(ABC):
+    """The three forms, for weights of shape `(*kernel, inputs / groups, outputs)`."""
+
+    @abstractmethod
+    def output(self, x: Variable, w: Variable) -> Variable:
+        """The convolution of the image `x` with the weights `w`."""
+
+    @abstractmethod
+    def image_gradient(self, w: Variable, g: Variable) -> Variable:
+        """The gradient for the image, where `g` is the output's."""
+
+    @abstractmethod
+    def weight_gradient(self, x: Variable, g: Variable) -> Variable:
+        """The gradient for the weights, where `g` is the output's."""
+
+
+@dataclass(frozen=True)
+class Products(Forms):
+    """As matrix products, one for each group, whose loads read through the window."""
+
+    window: Window
+    groups: Size
+
+    def output(self, x: Variable, w: Variable) -> Variable:
+        rows = self._patches(x) @ self._matrices(w, has_taps=False)
+        return self._image(rows, (x.shape[0], *self.window.positions, w.shape[-1]))
+
+    def image_gradient(self, w: Variable, g: Variable) -> Variable:
+        """One product for each group and phase, over only the taps that reach that phase."""
+        phases, groups = Phases(self.window), self.groups
+        taps, count = size_of(phases.window.kernel), size_of(phases.counts)
+        inputs, outputs = w.shape[-2], w.shape[-1] // groups
+        weights = reshape(phases.split_taps(w, 0), (taps, count, inputs, groups, outputs))
+        weights = permute_dims(weights, (3, 1, 0, 4, 2))
+        weights = reshape(weights, (groups * count, taps * outputs, inputs))
+        rows = g.shape[0] * size_of(phases.window.pixels)
+        spread = reshape(phases.spread(g), (rows, taps, count, groups, outputs))
+        spread = permute_dims(spread, (3, 2, 0, 1, 4))
+        products = reshape(spread, (groups * count, rows, taps * outputs)) @ weights
+        products = permute_dims(reshape(products, (groups, count, rows, inputs)), (2, 1, 0, 3))
+        shape = (g.shape[0], *phases.window.pixels, *phases.counts, groups * inputs)
+        return phases.interleave(reshape(products, shape))
+
+    def weight_gradient(self, x: Variable, g: Variable) -> Variable:
+        rows = self._patches(x).mT @ self._matrices(g, has_taps=False)
+        return self._image(rows, (*self.window.kernel, x.shape[-1] // self.groups, g.shape[-1]))
+
+    def _patches(self, x: Variable) -> Variable:
+        return self._matrices(self.window.patches(x), has_taps=True)
+
+    def _matrices(self, x: Variable, has_taps: bool) -> Variable:
+        """One matrix for each group, whose columns are its channels, for each tap if any."""
+        split = self.window.tap_axes[0] if has_taps else x.ndim - 1
+        rows, taps = size_of(x.shape[:split]), size_of(x.shape[split:-1])
+        channels = x.shape[-1] // self.groups
+        grouped = moveaxis(reshape(x, (rows, taps, self.groups, channels)), 2, 0)
+        return reshape(grouped, (self.groups, rows, taps * channels))
+
+    def _image(self, matrices: Variable, shape: Shape) -> Variable:
+        return reshape(moveaxis(matrices, 0, 1), shape)
+
+
+@dataclass(frozen=True)
+class DepthwiseSums(Forms):
+    """As reductions, for one input channel in each group, whose sums are too short for tiles."""
+
+    window: Window
+    groups: Size
+
+    def output(self, x: Variable, w: Variable) -> Variable:
+        total = self._sum(self._patches(x), self._grouped(w), self.window.tap_axes)
+        return reshape(total, (*total.shape[:-2], w.shape[-1]))
+
+    def image_gradient(self, w: Variable, g: Variable) -> Variable:
+        spread = self.window.spread(g)
+        spread = reshape(spread, (*spread.shape[:-1], *self._grouped(w).shape[-2:]))
+        return self._sum(spread, self._grouped(w), (*self.window.tap_axes, -1))
+
+    def weight_gradient(self, x: Variable, g: Variable) -> Variable:
+        pairs = (self.groups, g.shape[-1] // self.groups)
+        weights = expand_dims(reshape(g, (*g.shape[:-1], *pairs)), self.window.tap_axes)
+        total = self._sum(self._patches(x), weights, tuple(range(g.ndim - 1)))
+        return reshape(total, (*self.window.kernel, 1, g.shape[-1]))
+
+    def _patches(self, x: Variable) -> Variable:
+        return expand_dims(self.window.patches(x), -1)
+
+    def _grouped(self, w: Variable) -> Variable:
+        return reshape(w, (*w.shape[:-2], self.groups, w.shape[-1] // self.groups))
+
+    def _sum(self, a: Variable, b: Variable, axes: tuple[int, ...]) -> Variable:
+        wide = accumulator(a.dtype)
+        return cast(sum(cast(a, wide) * cast(b, wide), axes), a.dtype)
+
+
+@dataclass(frozen=True)
+class Transposed(Forms):
+    """The forms of `plain`, with the image and the output changing places."""
+
+    plain: Forms
+
+    def output(self, x: Variable, w: Variable) -> Variable:
+        return self.plain.image_gradient(w, x)
+
+    def image_gradient(self, w: Variable, g: Variable) -> Variable:
+        return self.plain.output(g, w)
+
+    def weight_gradient(self, x: Variable, g: Variable) -> Variable:
+        return self.plain.weight_gradient(g, x)
+
+
+def choose_forms(window: Window, groups: Size, weights: Shape) -> Forms:
+    """The faster way to convolve with weights of this shape."""
+    return (DepthwiseSums if weights[-2] == 1 and groups != 1 else Products)(window, groups)
