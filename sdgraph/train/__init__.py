@@ -1,3 +1,6 @@
-"""Training loops, built on the public interface."""
+"""Training: the trainer, and the parts that its steps and its loops are made of."""
 
-__all__: list[str] = []
+from sdgraph.train.history import History
+from sdgraph.train.trainer import Trainer
+
+__all__ = ["History", "Trainer"]

@@ -1,0 +1,67 @@
+"""The loss and the metrics of finished epochs."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from sdgraph.base.errors import UnknownNameError
+from sdgraph.train.extras import import_extra
+
+
+class History(Mapping[str, list[float]]):
+    """A list for each name, with a value for each epoch: NaN where it was not measured.
+
+    Attributes:
+        epochs: the number of each epoch, counted from 1 over the trainer's whole life.
+    """
+
+    def __init__(self) -> None:
+        self.epochs: list[int] = []
+        self._series: dict[str, list[float]] = {}
+
+    def add(self, epoch: int, values: Mapping[str, float]) -> None:
+        """Record an epoch."""
+        for name in {**self._series, **values}:
+            series = self._series.setdefault(name, [math.nan] * len(self.epochs))
+            series.append(values.get(name, math.nan))
+        self.epochs.append(epoch)
+
+    def __getitem__(self, name: str) -> list[float]:
+        if name not in self._series:
+            raise UnknownNameError(f"the history has no {name!r}; it has {list(self._series)}")
+        return self._series[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._series)
+
+    def __len__(self) -> int:
+        return len(self._series)
+
+    def __repr__(self) -> str:
+        last = describe({name: series[-1] for name, series in self._series.items()})
+        return f"<History: {len(self.epochs)} epochs{', ending with ' if last else ''}{last}>"
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """A matplotlib figure with a panel for each measure. With a `path`, it is saved there."""
+        pyplot = import_extra("matplotlib.pyplot", "plots")
+        names = list(dict.fromkeys(name.removeprefix("val_") for name in self)) or ["loss"]
+        figure, (panels,) = pyplot.subplots(
+            1, len(names), figsize=(4.5 * len(names), 3.5), squeeze=False, layout="constrained"
+        )
+        for name, panel in zip(names, panels, strict=True):
+            for key, label in ((name, "training"), (f"val_{name}", "validation")):
+                if key in self:
+                    panel.plot(self.epochs, self[key], marker=".", label=label)
+                    panel.legend()
+            panel.set(xlabel="epoch", ylabel=name)
+            panel.locator_params(axis="x", integer=True)
+        if path is not None:
+            figure.savefig(path)
+            pyplot.close(figure)
+        return figure
+
+
+def describe(values: Mapping[str, float]) -> str:
+    """Values on one line."""
+    return ", ".join(f"{name} {value:.4g}" for name, value in values.items())

@@ -1,0 +1,51 @@
+"""Runs a graph over a data set outside training mode, a batch at a time."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from sdgraph.base.errors import ShapeError
+from sdgraph.base.shapes import static
+from sdgraph.graph.walk import Structure
+from sdgraph.runtime.executor import Executor
+from sdgraph.train.data import Arrays, Batch, Stream
+from sdgraph.train.journal import Backlog, Pending
+from sdgraph.train.measures import Measures, add_sums
+from sdgraph.train.ranks import Ranks
+
+
+def _run_all(executor: Executor, batches: Iterable[Batch]) -> Iterator[Pending]:
+    backlog = Backlog()
+    for batch in batches:
+        if batch.rows:
+            backlog.add(batch, executor.run(batch.feeds, fetch=False))
+        if backlog.full:
+            yield from backlog.read()
+    yield from backlog.read()
+
+
+def evaluate(
+    executor: Executor, measures: Measures, source: Arrays | Stream, ranks: Ranks
+) -> dict[str, float]:
+    """The measures over all ranks' rows. `executor` computes their statistics."""
+    ranks.require_same(source)
+    sums = measures.sums([np.zeros(static(x.shape)) for x in measures.statistics], 0)
+    for run in _run_all(executor, source.batches(0, 0, ranks.rank, ranks.size)):
+        add_sums(sums, measures.sums(run.results, run.rows))
+    return measures.values(ranks.combine(sums))
+
+
+def predict(executor: Executor, outputs: Structure, source: Arrays | Stream) -> Any:
+    """The outputs, which `executor` computes as a list, with all batches' rows joined."""
+    pieces: list[list[Any]] = [[] for _ in outputs.variables]
+    for run in _run_all(executor, source.batches(0, 0)):
+        for output, earlier, array in zip(outputs.variables, pieces, run.results, strict=True):
+            row = (earlier[0] if earlier else array).shape[1:]
+            if array.shape != (run.rows, *row):
+                raise ShapeError(
+                    f"predict joins rows, so for a batch of {run.rows} it needs {output} to have "
+                    f"shape {(run.rows, *row)}, got {array.shape}; for a scalar, use evaluate"
+                )
+            earlier.append(array)
+    return outputs.pack([np.concatenate(arrays) for arrays in pieces])

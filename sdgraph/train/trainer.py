@@ -1,0 +1,275 @@
+"""`Trainer`: a loss and an optimiser, with the steps and loops that people run on them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, overload
+
+from sdgraph.base.device_info import DeviceInfo
+from sdgraph.base.errors import ConfigError, FeedError, GradientError, GraphError
+from sdgraph.compiler.plan import Plan
+from sdgraph.graph.building import transaction
+from sdgraph.graph.variable import Variable
+from sdgraph.graph.walk import Structure
+from sdgraph.listeners import Listener
+from sdgraph.optim import Optimizer
+from sdgraph.runtime.device import Device
+from sdgraph.runtime.executor import Executor
+from sdgraph.runtime.feeds import Feeds
+from sdgraph.train import inference
+from sdgraph.train.annex import Annex
+from sdgraph.train.data import Arrays, Data, Rows, Stream, as_source, require_count
+from sdgraph.train.fitting import Fitting
+from sdgraph.train.groups import parameter_groups
+from sdgraph.train.history import History
+from sdgraph.train.interrupts import uninterrupted
+from sdgraph.train.journal import Journal
+from sdgraph.train.measures import Measures, Metrics
+from sdgraph.train.ranks import Ranks
+from sdgraph.train.stepper import Stepper, TrainerConfig, depends_on
+
+#: The sets of metrics, and of outputs, whose executors a trainer keeps.
+_KEPT = 8
+_Kept = TypeVar("_Kept")
+
+
+class Trainer:
+    """Trains a graph's parameters to lower a scalar loss. Its state is its own, on the device.
+
+    Args:
+        optimizer: one of `sd.optim`, or a list of `(parameters, optimizer)` pairs.
+        parameters: those to train. By default, all that are not frozen, or all in the pairs.
+        device: a `Device` or its spec. None means `SDGRAPH_DEVICE`, or else `"auto"`.
+        clip_norm: scales the gradients down wherever their joint length is more than this.
+        accumulate: updates in every nth step, by the gradient of the n batches together.
+        precision: `"float16"` stores activations in half precision, and scales the loss.
+        comm: an mpi4py communicator, whose ranks each take a share of every batch.
+    """
+
+    def __init__(
+        self,
+        loss: Variable,
+        optimizer: Optimizer | Sequence[tuple[Any, Optimizer]],
+        *,
+        parameters: Any = None,
+        device: Any = None,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+        precision: str = "float32",
+        comm: Any = None,
+    ) -> None:
+        self._ranks = Ranks(comm)
+        with self._ranks.all_or_none(), transaction("Trainer"):
+            if not isinstance(loss, Variable) or loss.shape or loss.dtype.kind != "f":
+                raise GradientError(f"the loss must be a float scalar variable, got {loss!r:.80}")
+            self.loss, self.graph, self._device = loss, loss.graph, device
+            self._config = TrainerConfig(clip_norm, accumulate, precision)  # type: ignore[arg-type]
+            self._groups = parameter_groups(self.graph, optimizer, parameters)
+            self._annex = Annex(self.graph)
+            self._stepper = Stepper(
+                self._annex, loss, self._groups, self._config, self._ranks, device
+            )
+            self._ranks.start(self.graph, (self._config, self._groups))
+        self._journal = Journal(self._stepper, self._ranks)
+        self._measures: dict[Hashable, Measures] = {}
+        self._executors: dict[Hashable, Executor] = {}
+        self._fitting: Fitting | None = None
+
+    @property
+    def parameters(self) -> list[Variable]:
+        """The parameters that it trains."""
+        return [parameter for group in self._groups for parameter in group.parameters]
+
+    @property
+    def gradient_norm(self) -> Variable:
+        """The joint length of the gradients before clipping. Use it as a metric."""
+        return self._stepper.descent.norm
+
+    @property
+    def device(self) -> Device:
+        """The device that it runs on."""
+        return self._stepper.executor(self._measures_of(None)).device
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in `comm`, or 0. Only rank 0 writes files."""
+        return self._ranks.rank
+
+    @property
+    def steps(self) -> int:
+        """The number of batches that it has trained on."""
+        return self._stepper.steps
+
+    @property
+    def epoch(self) -> int:
+        """The number of epochs that it has finished."""
+        return len(self.history.epochs)
+
+    @property
+    def history(self) -> History:
+        """The results of all its epochs, over every call of `fit`."""
+        return self._journal.history
+
+    @overload
+    def step(self, feeds: Feeds | None = None, metrics: None = None) -> float: ...
+    @overload
+    def step(self, feeds: Feeds | None, metrics: Metrics) -> dict[str, float]: ...
+    def step(self, feeds: Feeds | None = None, metrics: Metrics | None = None) -> Any:
+        """Train on one batch, and return the loss before the update, or a dict with `metrics` too.
+
+        With several ranks, each passes rows of its own.
+        """
+        with self._ranks.all_or_none():
+            measures, rows = self._measures_of(metrics), self._stepper.rows.count(feeds)
+            self._journal.settle()
+            with uninterrupted():
+                results = self._stepper.step(feeds, rows, measures, fetch=True)
+            values = measures.values(self._ranks.combine(measures.sums(results, rows)))
+        return values["loss"] if metrics is None else values
+
+    def plan(
+        self,
+        feeds: Feeds | None = None,
+        metrics: Metrics | None = None,
+        *,
+        target: DeviceInfo | None = None,
+    ) -> Plan:
+        """The plan of a step that updates, without running it. See `Executor.plan`."""
+        return self._stepper.executor(self._measures_of(metrics)).plan(feeds, target=target)
+
+    def fit(
+        self,
+        data: Data,
+        *,
+        epochs: int = 1,
+        batch_size: int = 32,
+        validation: Data | None = None,
+        metrics: Metrics | None = None,
+        listeners: Iterable[Listener] = (),
+        shuffle: bool = True,
+        progress: bool | None = None,
+    ) -> History:
+        """Finish `epochs` more epochs, an interrupted one first, and return their results.
+
+        Args:
+            data: a dict of arrays, which is shuffled and cut into batches; or an iterable of feeds,
+                which are taken as they come.
+            validation: data to evaluate after each epoch, as `"val_loss"` and so on.
+            metrics: scalar variables by name.
+            progress: None shows a bar in a terminal or a notebook. True also gives logs a line
+                for each epoch.
+        """
+        with self._ranks.all_or_none():
+            if self._fitting is not None:
+                raise ConfigError("fit cannot be called while the same trainer is fitting")
+            measures, epochs = self._measures_of(metrics), require_count("epochs", epochs, 0)
+            if epochs > 1 and (inspect.isgenerator(data) or inspect.isgenerator(validation)):
+                raise FeedError(
+                    f"a generator is exhausted after one epoch, so it cannot give {epochs}; use a "
+                    "list, or an object whose __iter__ starts again"
+                )
+            self._fitting = Fitting(
+                self,
+                self._journal,
+                self._ranks,
+                as_source(data, self._stepper.rows, batch_size, shuffle),
+                measures,
+                self._validator(validation, measures, batch_size),
+                _as_listeners(listeners),
+                progress,
+            )
+            try:
+                return self._fitting.run(epochs)
+            finally:
+                self._fitting = None
+
+    def stop(self) -> None:
+        """Have `fit` return after the current step. The next `fit` goes on from there."""
+        if self._fitting is not None:
+            self._fitting.stopping = True
+
+    def evaluate(
+        self, data: Data, metrics: Metrics | None = None, *, batch_size: int = 256
+    ) -> dict[str, float]:
+        """The loss and the metrics over all the data, outside training mode."""
+        with self._ranks.all_or_none():
+            source = as_source(data, self._stepper.rows, batch_size)
+            self._share_states()
+            return self._evaluate(source, self._measures_of(metrics))
+
+    def predict(self, outputs: Any, data: Data, *, batch_size: int = 256) -> Any:
+        """A variable, or a list or dict of them, for all rows in order, outside training mode."""
+        structure = Structure(outputs, "outputs")
+        executor = self._executor(structure.variables)
+        source = as_source(data, Rows(structure.variables), batch_size)
+        self._journal.settle()
+        return inference.predict(executor, structure, source)
+
+    def _validator(
+        self, validation: Data | None, measures: Measures, batch_size: int
+    ) -> Callable[[], dict[str, float]]:
+        """What follows an epoch's last step. Validation has no gradient, and so no norm of one."""
+        source = (
+            None if validation is None else as_source(validation, self._stepper.rows, batch_size)
+        )
+        norm = [self.gradient_norm]
+        kept = self._measures_of(
+            {k: x for k, x in measures.metrics.items() if not depends_on(x, norm)}
+        )
+        if source and (taken := {f"val_{name}" for name in kept.names} & set(measures.names)):
+            raise ConfigError(f"validation needs the names {sorted(taken)}; rename those metrics")
+
+        def conclude() -> dict[str, float]:
+            self._share_states()
+            values = self._evaluate(source, kept) if source else {}
+            return {f"val_{name}": value for name, value in values.items()}
+
+        return conclude
+
+    def _evaluate(self, source: Arrays | Stream, measures: Measures) -> dict[str, float]:
+        self._journal.settle()
+        return inference.evaluate(
+            self._executor(measures.statistics), measures, source, self._ranks
+        )
+
+    def _share_states(self) -> None:
+        """Running statistics follow each rank's own rows. The first rank's are those that count."""
+        self._ranks.broadcast(dict.fromkeys(update.state for update in self.graph.updates))
+
+    def _measures_of(self, metrics: Metrics | None) -> Measures:
+        if not isinstance(metrics, Mapping | None):
+            raise ConfigError(f"metrics must be a dict of scalar variables, got {metrics!r:.80}")
+        named = metrics or {}
+        key = tuple((name, id(metric)) for name, metric in named.items())
+        return _kept(self._measures, key, lambda: Measures(self.loss, named), self._stepper.forget)
+
+    def _executor(self, outputs: Sequence[Variable]) -> Executor:
+        if any(output.graph is not self.graph for output in outputs):
+            raise GraphError("the outputs belong to another graph than the loss")
+        key = tuple(map(id, outputs))
+        return _kept(self._executors, key, lambda: Executor(list(outputs), device=self._device))
+
+    def __repr__(self) -> str:
+        return f"<Trainer of {self.loss.name!r}: {self.epoch} epochs, {self.steps} steps>"
+
+
+def _kept(
+    cache: dict[Hashable, _Kept],
+    key: Hashable,
+    make: Callable[[], _Kept],
+    drop: Callable[[_Kept], object] = id,
+) -> _Kept:
+    """An entry of a cache that drops what was used longest ago."""
+    cache[key] = cache.pop(key) if key in cache else make()
+    if len(cache) > _KEPT:
+        drop(cache.pop(next(iter(cache))))
+    return cache[key]
+
+
+def _as_listeners(listeners: Any) -> list[Listener]:
+    found = list(listeners) if isinstance(listeners, Iterable) else [listeners]
+    for listener in found:
+        if not isinstance(listener, Listener):
+            raise ConfigError(f"a listener must be an sd.listeners.Listener, got {listener!r:.80}")
+    return found
