@@ -1,5 +1,6 @@
 """The array functions, one file for each family. A file's `__all__` is what it adds to `sd`."""
 
+from sdgraph.base.exports import star_exports
 from sdgraph.ops.arithmetic import *
 from sdgraph.ops.bitwise import *
 from sdgraph.ops.casting import *
@@ -18,3 +19,5 @@ from sdgraph.ops.rounding import *
 from sdgraph.ops.special import *
 from sdgraph.ops.trigonometry import *
 from sdgraph.ops.views import *
+
+__all__ = star_exports(__name__)

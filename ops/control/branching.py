@@ -55,15 +55,17 @@ class Cond(Op):
             def step(carried: Variables, _: Variables, run: Subgraph = branch) -> Any:
                 return [carried[0], *run(*inputs)], []
 
-            settings = {"steps": 1, "gated": True, "indexed": False}
-            results = add_loop(flag.graph, step, [taken, *results], **settings)[0][1:]
+            final, _ = add_loop(
+                flag.graph, step, [taken, *results], steps=1, gated=True, indexed=False
+            )
+            results = final[1:]
         return results
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         flag, *operands = inputs
         seeds = [None if literal_of(seed) == 0 else seed for seed in cotangents]
         floats = [n for n, x in enumerate(operands) if x.dtype.kind == "f"]
-        reached = set()
+        reached: set[int] = set()
 
         def pull(branch: Subgraph) -> Variables:
             found = pull_through(branch, operands, seeds)

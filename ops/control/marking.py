@@ -132,7 +132,8 @@ def custom_gradient(
     """
     operands = as_variables(*inputs)
     graph, form = operands[0].graph, Form(f(*map(stop_gradient, operands)))
-    results, differentiable = form.variables(graph), []
+    results = form.variables(graph)
+    differentiable: list[int] = []
 
     def rule(*values: Variable) -> Variables:
         start, stop = len(operands), len(operands) + len(results)

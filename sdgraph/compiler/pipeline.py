@@ -62,7 +62,7 @@ def _steps(work: Work, buffers: Mapping[Tensor, Buffer], sizes: Sizes) -> list[S
 
     def loop(item: ScheduledLoop) -> Loop:
         body = _steps([item.opening, *item.body] if item.opening else item.body, buffers, sizes)
-        gate = item.opening and buffers[item.opening.launch.writes[0]]
+        gate = buffers[item.opening.launch.writes[0]] if item.opening else None
         return Loop(item.task.name, item.task.phase, body, item.count, gate)
 
     return place_barriers([dispatch(x) if isinstance(x, Scheduled) else loop(x) for x in work])

@@ -68,6 +68,10 @@ class BoundPlan:
         self._expect_checks()
         self._encode(commands, self.plan.steps)
 
+    def encode_dispatch(self, commands: Commands, step: Dispatch) -> None:
+        """Add one dispatch alone, whatever its gate says."""
+        commands.dispatch(*self._calls[step]._replace(grid=step.workgroups))
+
     def _expect_checks(self) -> None:
         self._status.unread |= self._checks
 

@@ -79,6 +79,20 @@ class Commands:
             self._pass.end()
             self._pass = None
 
+    def timed_pass(self, queries: Any, first: int) -> None:
+        """Start a pass that leaves the times of its start and end in two queries."""
+        self.barrier()
+        writes = {"beginning_of_pass_write_index": first, "end_of_pass_write_index": first + 1}
+        self._pass = self._encoder.begin_compute_pass(
+            timestamp_writes={"query_set": queries, **writes}
+        )
+        self._pipeline = None
+
+    def resolve(self, queries: Any, target: Handle) -> None:
+        """Copy the results of all queries to a buffer."""
+        self.barrier()
+        self._encoder.resolve_query_set(queries, 0, queries.count, target.raw, 0)
+
     def copy(self, source: Handle, target: Handle, nbytes: int) -> None:
         """Copy the start of one buffer to the start of another."""
         self._copy(source, target.raw, 0, nbytes)

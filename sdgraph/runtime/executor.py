@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.errors import ConfigError, DTypeError, GraphError, ShapeError
+from sdgraph.base.errors import ConfigError, DeviceError, DTypeError, GraphError, ShapeError
 from sdgraph.compiler.plan import Plan
 from sdgraph.compiler.program import select
 from sdgraph.graph.building import transaction
@@ -18,6 +18,7 @@ from sdgraph.graph.variable import Operand, Variable
 from sdgraph.graph.walk import Structure
 from sdgraph.runtime.device import Device, as_device
 from sdgraph.runtime.feeds import Feeds
+from sdgraph.runtime.profile import Profile
 from sdgraph.runtime.runners import GpuRunner, NumpyRunner, Planner
 
 #: The executors that `run` keeps for each graph.
@@ -100,6 +101,14 @@ class Executor:
             )
         planner = self._planner(target or self.device.info)
         return planner.plan(planner.signature.sizes(planner.signature.shapes(feeds)))
+
+    def profile(self, feeds: Feeds | None = None, *, rounds: int = 3) -> Profile:
+        """The time of each dispatch: the least over `rounds` runs. No value is changed."""
+        if not isinstance(rounds, Integral) or rounds < 1:
+            raise ConfigError(f"rounds must be an int of at least 1, got {rounds!r}")
+        if not isinstance(self.runner, GpuRunner):
+            raise DeviceError("the NumPy device has no dispatches to time; use device='wgpu'")
+        return self.runner.profile(feeds, rounds)
 
     def _planner(self, info: DeviceInfo) -> Planner:
         if info not in self._planners:

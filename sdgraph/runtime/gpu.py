@@ -25,6 +25,7 @@ Access = Literal["read-only-storage", "storage", "uniform"]
 _USAGES = {
     "storage": "STORAGE|COPY_SRC|COPY_DST|INDIRECT",
     "uniform": "UNIFORM|COPY_DST",
+    "queries": "QUERY_RESOLVE|COPY_SRC",
     "staging": "MAP_READ|COPY_DST",
 }
 _KEPT_PIPELINES = 2048
@@ -178,6 +179,12 @@ class Gpu:
             for n, (buffer, nbytes, offset) in enumerate(bindings)
         ]
         return Handle(self, self.raw.create_bind_group(layout=pipeline.layout, entries=entries))
+
+    def timestamp_period(self) -> float:
+        """The seconds in one tick of a timestamp, which wgpu's Python interface does not give."""
+        from wgpu.backends.wgpu_native._ffi import lib
+
+        return float(lib.wgpuQueueGetTimestampPeriod(self.raw.queue._internal)) * 1e-9
 
     def _layout(self, accesses: tuple[Access, ...]) -> tuple[Any, Any]:
         # Spelled out, because an automatic layout drops the bindings that a shader never uses.

@@ -29,6 +29,7 @@ from sdgraph.runtime.commands import Commands, Status, Stored
 from sdgraph.runtime.device import Device
 from sdgraph.runtime.evaluator import check_failure, evaluate
 from sdgraph.runtime.feeds import Fed, Feeds, Signature
+from sdgraph.runtime.profile import Profile, measure
 from sdgraph.runtime.residence import Weight, status_of
 
 #: The sets of sizes whose plans an executor keeps.
@@ -79,6 +80,25 @@ class GpuRunner:
             self.copy_outputs(commands, ready, results)
             commands.submit()
             return results
+
+    def profile(self, feeds: Feeds | None, rounds: int) -> Profile:
+        """Time the dispatches, then put back the values that they updated."""
+        fed, gpu = self.convert(feeds), self._gpu
+        ready = self.prepare(fed)
+        with gpu.locked():
+            commands = Commands(gpu)
+            self._encode(commands, ready, fed, repeat=0)
+            kept = {weight.stored: gpu.allocate(weight.stored.nbytes) for weight in ready.updated}
+            for stored, copy in kept.items():
+                commands.copy(stored.buffer, copy, stored.nbytes)
+            commands.submit(watch=self.statuses(fed))
+            try:
+                return measure(gpu, ready.bound, rounds)
+            finally:
+                for stored, copy in kept.items():
+                    commands.copy(copy, stored.buffer, stored.nbytes)
+                commands.submit()
+                gpu.write(self._status.word.buffer, np.zeros(1, np.int32))
 
     def convert(self, feeds: Feeds | None) -> Fed:
         """The feeds as host arrays, or as arrays on this device."""

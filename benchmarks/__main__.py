@@ -1,0 +1,135 @@
+"""Runs the workloads on sdgraph and its peers, checks that they agree, and prints the times."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import peak
+from benchmarks.workloads import MAIN, WORKLOADS
+
+PEERS = ("tinygrad", "onnxruntime")
+ENGINES = ("ours", *PEERS, "pytorch")
+_TIME_LIMIT = 600
+
+Reports = dict[str, dict[str, Any]]
+
+
+def run(engine: str, workload: str, cold: bool) -> dict[str, Any] | None:
+    """One engine's report on one workload, or None if it has no such workload."""
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {"XDG_CACHE_HOME": folder, "HF_HOME": _hub_home()} if cold else {}
+        command = [sys.executable, "-m", "benchmarks.worker", engine, workload, folder]
+        options = {"capture_output": True, "text": True, "env": os.environ | caches}
+        try:
+            subprocess.run(command, check=True, timeout=_TIME_LIMIT, **options)
+        except subprocess.SubprocessError as error:
+            reason = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[-1]
+            if engine == "ours":
+                raise SystemExit(f"sdgraph failed on {workload}: {reason}") from None
+            print(f"{engine} failed on {workload}: {reason}", file=sys.stderr)
+            return None
+        if not Path(folder, "report.json").exists():
+            return None
+        results = list(np.load(Path(folder, "results.npz")).values())
+        return json.loads(Path(folder, "report.json").read_text()) | {"results": results}
+
+
+def _hub_home() -> str:
+    return os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+
+
+def check_agreement(workload: str, reports: Reports) -> None:
+    """Stop unless every engine gave our numbers."""
+    ours = reports["ours"]["results"]
+    for engine, report in reports.items():
+        for expected, found in zip(ours, report.pop("results"), strict=True):
+            if not np.abs(found - expected).max() <= 1e-3 * np.abs(expected).max():
+                raise SystemExit(f"{engine} and sdgraph disagree on {workload}")
+
+
+def lead(reports: Reports, time: str = "median") -> float | None:
+    """Our speed over that of the faster WebGPU peer."""
+    peers = [reports[peer] for peer in PEERS if peer in reports]
+    faster = min(peers, key=lambda report: report["median"], default=None)
+    return faster and faster[time] / reports["ours"][time]
+
+
+def row(name: str, reports: Reports, limits: dict[str, Any]) -> str:
+    """A line of the table."""
+    workload, ours, ratio = WORKLOADS[name], reports["ours"], lead(reports)
+    share = workload.flops / limits["flops"] + workload.moved / limits["bandwidth"]
+    cells = [
+        name,
+        *(f"{reports[e]['median'] * 1e3:.4g}" if e in reports else "" for e in ENGINES),
+        f"{ratio:.1f}x" if ratio else "",
+        f"{workload.target:g}x" if workload.target else "",
+        f"{ours['first']:.2f}"
+        + (f" / {ours['first'] * lead(reports, 'first'):.2f}" if ratio else ""),
+        str(ours["dispatches"]),
+        f"{share / ours['kernels']:.0%}" if share else "",
+    ]
+    return "| " + " | ".join(cells) + " |"
+
+
+def chart(leads: dict[str, float], adapter: str, path: str) -> None:
+    """Draw each workload's lead, with a mark at its target."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 0.3 * len(leads) + 1.2), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(list(leads), list(leads.values()), color="#4477aa", log=True)
+    axes.bar_label(bars, fmt="%.1fx", padding=3, fontsize=8)
+    targets = [WORKLOADS[name].target or np.nan for name in leads]
+    axes.plot(targets, list(leads), "k|", markersize=12, label="target")
+    axes.set(xlabel="speed over the faster WebGPU peer", xlim=(0.5, 2 * max(leads.values())))
+    axes.set_title(adapter, fontsize=9)
+    axes.invert_yaxis()
+    axes.legend()
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"by default all: {', '.join(WORKLOADS)}")
+    parser.add_argument("--engines", nargs="*", choices=ENGINES[1:], default=ENGINES[1:])
+    parser.add_argument("--cold", action="store_true", help="give every run empty shader caches")
+    parser.add_argument("--chart", metavar="FILE", help="also draw the leads")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workloads: {', '.join(unknown)}")
+
+    limits = peak.measure()
+    print(f"{limits['adapter']}: {limits['flops'] / 1e9:.0f} GFLOP/s of multiply-adds, ", end="")
+    print(f"{limits['bandwidth'] / 1e9:.1f} GB/s copying, ", end="")
+    print(f"{limits['chain'] / limits['bandwidth']:.0%} of that in a fused elementwise chain\n")
+    print(
+        "| workload | sdgraph, ms | tinygrad | ONNX Runtime | PyTorch CPU | lead | target ", end=""
+    )
+    print("| first call, s: ours / peer's | dispatches | share of peak |\n" + "|---" * 10 + "|")
+    leads = {}
+    for name in arguments.workloads or WORKLOADS:
+        found = {
+            engine: run(engine, name, arguments.cold) for engine in ("ours", *arguments.engines)
+        }
+        reports = {engine: report for engine, report in found.items() if report}
+        check_agreement(name, reports)
+        print(row(name, reports, limits), flush=True)
+        if ratio := lead(reports):
+            leads[name] = ratio
+    if set(MAIN) <= set(leads):
+        mean = statistics.geometric_mean(leads[name] for name in MAIN)
+        print(f"\nGeometric mean of the first {len(MAIN)} leads: {mean:.1f}x")
+    if arguments.chart:
+        chart(leads, limits["adapter"], arguments.chart)
+
+
+if __name__ == "__main__":
+    main()
