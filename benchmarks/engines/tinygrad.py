@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import platform
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +13,11 @@ from benchmarks.workloads import Arrays
 
 _dawn = Path(importlib.util.find_spec("pydawn").submodule_search_locations[0])
 os.environ["DEV"] = "WEBGPU"
-os.environ.setdefault("WEBGPU_PATH", str(next((_dawn / "lib").glob(f"*{os.uname().machine}*"))))
+_suffix = {"darwin": "dylib", "win32": "dll"}.get(sys.platform, "so")
+_libraries = sorted(
+    (_dawn / "lib").glob(f"*.{_suffix}"), key=lambda f: platform.machine() in f.name
+)
+os.environ.setdefault("WEBGPU_PATH", str(_libraries[-1]))
 
 from tinygrad import Context, Tensor, TinyJit  # noqa: E402 (it reads the variables on import)
 from tinygrad.nn.onnx import OnnxRunner  # noqa: E402
