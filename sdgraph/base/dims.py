@@ -18,10 +18,13 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any, TypeAlias, overload
 
-from sdgraph.base.errors import ShapeError
+from sdgraph.base.errors import LimitError, ShapeError
 
 #: The value of each symbol, by name.
 Sizes: TypeAlias = Mapping[str, int]
+
+# Products and quotients can grow exponentially, so a short file could ask for endless work.
+_MAX_TERMS, _MAX_TEXT = 10_000, 1_000_000
 
 
 class Atom(str):
@@ -346,7 +349,10 @@ def is_nonnegative(size: Size) -> bool:
 
 
 def _key(size: Size) -> str:
-    return format_terms(size, str.__str__)
+    text = format_terms(size, str.__str__)
+    if len(text) > _MAX_TEXT:
+        raise LimitError("a symbolic size is too complex: its quotients are nested too deeply")
+    return text
 
 
 def _bound(size: Size, upper: bool) -> Size | None:
@@ -372,8 +378,11 @@ def _add(a: Size, b: Size) -> Size:
 
 def _multiply(a: Size, b: Size) -> Size:
     product: dict[Monomial, int] = {}
-    for left, left_value in terms(a).items():
-        for right, right_value in terms(b).items():
+    lefts, rights = terms(a), terms(b)
+    if len(lefts) * len(rights) > _MAX_TERMS:
+        raise LimitError(f"a symbolic size is too complex: it has over {_MAX_TERMS:,} terms")
+    for left, left_value in lefts.items():
+        for right, right_value in rights.items():
             monomial = tuple(sorted(left + right)) if left and right else left or right
             product[monomial] = product.get(monomial, 0) + left_value * right_value
     return from_terms(product)
