@@ -23,10 +23,12 @@ def checksum(array: Array) -> str:
     return hashlib.sha256(dense.reshape(-1).data).hexdigest()
 
 
-def encode_graph(graph: Graph, with_private: bool) -> tuple[dict[str, Any], dict[str, Array]]:
+def encode_graph(
+    graph: Graph, with_private: bool, states: Set[Variable] | None = None
+) -> tuple[dict[str, Any], dict[str, Array]]:
     """The graph's description, and the values that it refers to."""
     outputs = _names(graph, graph.outputs, "g.outputs")
-    omitted: Set[Variable] = set() if with_private else left_out(graph)
+    omitted = set() if with_private and states is None else left_out(graph) - set(states or ())
     leaves = [leaf for leaf in graph.leaves if leaf not in omitted]
     nodes = [node for node in graph.nodes if node.outputs[0] not in omitted]
     shared = set(graph.tape.shared.values())

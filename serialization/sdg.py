@@ -7,10 +7,12 @@ and the same graph should give the same bytes.
 
 import hashlib
 import json
+from collections.abc import Set
 from typing import Any, NoReturn
 
 from sdgraph.base.errors import ConfigError, FormatError, GraphError, LimitError
 from sdgraph.graph.graph import Graph
+from sdgraph.graph.variable import Variable
 from sdgraph.serialization.container import open_tensors, write_tensors
 from sdgraph.serialization.decoding import decode_graph
 from sdgraph.serialization.encoding import encode_graph
@@ -37,9 +39,11 @@ def load(path: PathLike) -> Graph:
     return load_checkpoint(path)[0]
 
 
-def save_checkpoint(graph: Graph, path: PathLike, extra: dict[str, Any]) -> None:
-    """`save`, with the private variables too, and with `extra`, which is strict JSON data."""
-    _write(graph, path, extra)
+def save_checkpoint(
+    graph: Graph, path: PathLike, extra: dict[str, Any], states: Set[Variable] | None = None
+) -> None:
+    """`save`, with `extra`, which is strict JSON data, and the private `states`, or all that is."""
+    _write(graph, path, extra, states)
 
 
 def load_checkpoint(path: PathLike) -> tuple[Graph, dict[str, Any] | None]:
@@ -63,9 +67,11 @@ def require_graph(graph: object) -> None:
         raise GraphError(f"the first argument must be an sd.Graph, got {graph!r:.80}")
 
 
-def _write(graph: Graph, path: PathLike, extra: dict[str, Any] | None) -> None:
+def _write(
+    graph: Graph, path: PathLike, extra: dict[str, Any] | None, states: Set[Variable] | None = None
+) -> None:
     require_graph(graph)
-    content, tensors = encode_graph(graph, with_private=extra is not None)
+    content, tensors = encode_graph(graph, with_private=extra is not None, states=states)
     if extra is not None:
         content["extra"] = extra
     if problem := excess(content):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from sdgraph.base.dtypes import Array, DType
-from sdgraph.runtime.commands import Status, Stored, download
+from sdgraph.runtime.commands import Commands, Status, Stored, download
 
 if TYPE_CHECKING:
     from sdgraph.runtime.device import Device
@@ -67,3 +68,15 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"<DeviceArray: {self.dtype} {self.shape}>"
+
+
+def download_all(arrays: Sequence[DeviceArray | Array]) -> list[Array]:
+    """Arrays of one device as NumPy arrays, with a single read-back. Host arrays pass through."""
+    stored = [x for x in arrays if isinstance(x, DeviceArray) and isinstance(x.data, Stored)]
+    read: dict[int, Array] = {}
+    if stored:
+        gpu, statuses = stored[0].device.gpu, {status for x in stored for status in x.statuses}
+        with gpu.locked():
+            results = Commands(gpu).submit([x.stored for x in stored], statuses)
+        read = dict(zip(map(id, stored), results, strict=True))
+    return [read[id(x)] if id(x) in read else np.asarray(x) for x in arrays]
