@@ -11,7 +11,7 @@ from sdgraph.graph.operands import as_variable
 from sdgraph.graph.variable import Variable
 from sdgraph.layers.parameters import count, layer, width
 from sdgraph.ops import nn
-from sdgraph.ops.nn.convolution import Conv2DConfig, ConvConfig
+from sdgraph.ops.nn.convolution_config import Conv2DConfig, ConvConfig
 from sdgraph.ops.nn.window_config import PerAxis
 
 __all__ = ["conv2d", "depthwise_conv2d"]
