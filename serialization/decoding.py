@@ -19,7 +19,7 @@ from sdgraph.graph.tape import recording
 from sdgraph.graph.variable import PHASES, Variable
 from sdgraph.serialization.container import TensorFile
 from sdgraph.serialization.encoding import checksum
-from sdgraph.serialization.limits import UnsupportedFileError
+from sdgraph.serialization.limits import UnsupportedFileError, require_axes
 from sdgraph.serialization.private import private_variables
 
 _REQUIRED: Any = object()
@@ -118,6 +118,7 @@ def _add_leaf(graph: Graph, entry: _Entry, tensors: TensorFile, unread: set[str]
     kind = entry.choose("kind", ("placeholder", "parameter", "state", "constant"))
     dtype = _DTYPES[entry.choose("dtype", _DTYPES)]
     shape = conform(decode(entry.take("shape", list), graph), Shape)
+    require_axes(shape, name)
     if kind == "placeholder":
         graph.placeholder(name, shape, dtype)
     else:
@@ -152,7 +153,8 @@ def _add_node(graph: Graph, entry: _Entry) -> None:
     op = cls(cls.config_class.from_properties(entry.take("properties", dict, {}), graph))
     inputs, names = _variables(graph, entry.take("inputs", list)), entry.take("outputs", list)
     phase, stream = entry.choose("phase", PHASES, "forward"), entry.count("stream", None)
-    shared, origin = entry.take("shared", bool, False), entry.take("origin", str, op.name)
+    shared = entry.take("shared", bool, phase == "backward")
+    origin = entry.take("origin", str, op.name)
     entry.finish()
 
     def draw_stream() -> int:
@@ -161,14 +163,18 @@ def _add_node(graph: Graph, entry: _Entry) -> None:
         return int(stream)
 
     count = len(graph.tape.nodes)
-    with recording(graph, phase=phase, draw_stream=draw_stream):
+    with recording(graph, draw_stream=draw_stream):
         node = graph.add_node(op, inputs, shared=shared)
     if len(graph.tape.nodes) == count:
         raise FormatError(f"it repeats the shared node {node}")
     if len(names) != len(node.outputs):
         raise FormatError(f"{op.name} has {len(node.outputs)} outputs, but {len(names)} are named")
-    node.origin = origin
+    node.phase, node.origin = (
+        phase,
+        origin,
+    )  # only now, or `add_node` would share every backward one
     for output in node.outputs:  # all first, since one's generated name may be another's saved one
         graph.names.remove(output)
     for output, name in zip(node.outputs, names, strict=True):
         graph.names.add(output, graph.names.qualified(name))
+        require_axes(output.shape, name)

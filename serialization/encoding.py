@@ -10,11 +10,13 @@ import numpy as np
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import ConfigError, GraphError
 from sdgraph.graph.graph import Graph
-from sdgraph.graph.op import OPS, Op
+from sdgraph.graph.op import OPS
 from sdgraph.graph.properties import encode
+from sdgraph.graph.subgraph import Subgraph
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.serialization.container import is_tensor_name
-from sdgraph.serialization.private import left_out, private_variables
+from sdgraph.serialization.limits import require_axes
+from sdgraph.serialization.private import left_out
 
 
 def checksum(array: Array) -> str:
@@ -24,16 +26,17 @@ def checksum(array: Array) -> str:
 
 
 def encode_graph(
-    graph: Graph, with_private: bool, states: Set[Variable] | None = None
+    graph: Graph, private_leaves: Set[Variable]
 ) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The graph's description, and the values that it refers to."""
+    """The graph's description and values. Of its private part, the leaves given are included."""
     outputs = _names(graph, graph.outputs, "g.outputs")
-    omitted = set() if with_private and states is None else left_out(graph) - set(states or ())
+    omitted = left_out(graph) - private_leaves
     leaves = [leaf for leaf in graph.leaves if leaf not in omitted]
     nodes = [node for node in graph.nodes if node.outputs[0] not in omitted]
     shared = set(graph.tape.shared.values())
-    private = private_variables(graph) if with_private else set()
     variables = [*leaves, *(output for node in nodes for output in node.outputs)]
+    for variable in variables:
+        require_axes(variable.shape, variable.name)
     tensors: dict[str, Array] = {}
     content = {
         "seed": graph.seed,
@@ -46,7 +49,7 @@ def encode_graph(
             if omitted.isdisjoint(update)
         ],
         "outputs": outputs,
-        "private": [variable.name for variable in variables if variable in private],
+        "private": [variable.name for variable in variables if variable in private_leaves],
     }
     return content, tensors
 
@@ -84,7 +87,7 @@ def _encode_leaf(leaf: Variable, tensors: dict[str, Array]) -> dict[str, Any]:
 
 
 def _encode_node(node: Node, shared: bool) -> dict[str, Any]:
-    _require_savable(node.op, node)
+    _require_savable(node)
     entry: dict[str, Any] = {
         "op": node.op.name,
         "inputs": [x.name for x in node.inputs],
@@ -96,15 +99,15 @@ def _encode_node(node: Node, shared: bool) -> dict[str, Any]:
         entry["phase"] = node.phase
     if node.stream is not None:
         entry["stream"] = node.stream
-    if shared and node.phase != "backward":
-        entry["shared"] = True
+    if shared != (node.phase == "backward"):
+        entry["shared"] = shared
     if node.origin != node.op.name:
         entry["origin"] = node.origin
     return entry
 
 
-def _require_savable(op: Op, node: Node) -> None:
-    cls = type(op)
+def _require_savable(node: Node) -> None:
+    op, cls = node.op, type(node.op)
     # A class that was defined again, as in a notebook, has replaced this one under its name.
     if op.name not in OPS or OPS[op.name].__qualname__ != cls.__qualname__:
         raise ConfigError(
@@ -117,3 +120,6 @@ def _require_savable(op: Op, node: Node) -> None:
                 f"{op.name} cannot be saved because its attribute {name!r} would be lost; "
                 "make it a field of the op's config"
             )
+    for value in op.config.fields().values():
+        for inner in value.nodes if isinstance(value, Subgraph) else ():
+            _require_savable(inner)

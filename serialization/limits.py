@@ -1,17 +1,21 @@
 """What a file may ask of a reader, and how a reader refuses. A writer keeps to the same limits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sdgraph.base.errors import FormatError, UnsupportedError
+from sdgraph.base.errors import FormatError, LimitError, UnsupportedError
 
 #: Set by safetensors. It bounds the graph's text.
 MAX_HEADER_BYTES = 100_000_000
 MAX_NODES = 1_000_000
 #: Of JSON lists and objects, which bounds that of subgraphs and of symbolic dims.
 MAX_DEPTH = 100
+#: As in NumPy.
+MAX_AXES = 64
+#: Completes a sentence about a file or a graph.
+TOO_DEEP = f"its subgraphs or properties are nested deeper than the limit of {MAX_DEPTH} levels"
 
 
 class UnsupportedFileError(FormatError, UnsupportedError):
@@ -43,4 +47,10 @@ def excess(content: dict[str, Any]) -> str | None:
         ]
         if not level:
             return None
-    return f"its subgraphs or properties are nested deeper than the limit of {MAX_DEPTH} levels"
+    return TOO_DEEP
+
+
+def require_axes(shape: Sized, name: str) -> None:
+    """Raise `LimitError` for a shape with too many axes."""
+    if len(shape) > MAX_AXES:
+        raise LimitError(f"{name!r:.80} has {len(shape)} axes, and the limit is {MAX_AXES}")

@@ -4,8 +4,6 @@ The trainer lists those variables in `graph.attachments["private"]`. One of them
 same if the user's own part of the graph has come to need it.
 """
 
-import re
-
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 
@@ -22,7 +20,7 @@ def left_out(graph: Graph) -> set[Variable]:
     if not omitted:
         return omitted
     variables = [*graph.leaves, *(output for node in graph.nodes for output in node.outputs)]
-    pending = [x for x in variables if x not in omitted or _is_named_gradient(x)]
+    pending = [x for x in variables if x not in omitted]
     pending += graph.outputs
     seen: set[Variable] = set()
     while pending:
@@ -38,9 +36,3 @@ def left_out(graph: Graph) -> set[Variable]:
             if state in seen and trigger in seen and value not in seen
         ]
     return omitted - seen
-
-
-def _is_named_gradient(variable: Variable) -> bool:
-    # `sd.grad` hands the user the very nodes that a trainer made first. A name is the user's claim.
-    backward = variable.node is not None and variable.node.phase == "backward"
-    return backward and not re.search(r":\d+$", variable.name)

@@ -16,7 +16,7 @@ from sdgraph.graph.variable import Variable
 from sdgraph.serialization.container import open_tensors, write_tensors
 from sdgraph.serialization.decoding import decode_graph
 from sdgraph.serialization.encoding import encode_graph
-from sdgraph.serialization.limits import UnsupportedFileError, excess, reading
+from sdgraph.serialization.limits import TOO_DEEP, UnsupportedFileError, excess, reading
 from sdgraph.serialization.paths import PathLike, as_path
 
 VERSION = 1
@@ -28,7 +28,7 @@ def save(graph: Graph, path: PathLike) -> None:
 
     If it fails or is killed, an earlier file at `path` stays whole.
     """
-    _write(graph, path, None)
+    _write(graph, path, {}, set())
 
 
 def load(path: PathLike) -> Graph:
@@ -40,10 +40,10 @@ def load(path: PathLike) -> Graph:
 
 
 def save_checkpoint(
-    graph: Graph, path: PathLike, extra: dict[str, Any], states: Set[Variable] | None = None
+    graph: Graph, path: PathLike, extra: dict[str, Any], states: Set[Variable]
 ) -> None:
-    """`save`, with `extra`, which is strict JSON data, and the private `states`, or all that is."""
-    _write(graph, path, extra, states)
+    """`save`, with a trainer's private `states`, and with `extra`, which is strict JSON data."""
+    _write(graph, path, {"extra": extra}, states)
 
 
 def load_checkpoint(path: PathLike) -> tuple[Graph, dict[str, Any] | None]:
@@ -67,13 +67,10 @@ def require_graph(graph: object) -> None:
         raise GraphError(f"the first argument must be an sd.Graph, got {graph!r:.80}")
 
 
-def _write(
-    graph: Graph, path: PathLike, extra: dict[str, Any] | None, states: Set[Variable] | None = None
-) -> None:
+def _write(graph: Graph, path: PathLike, fields: dict[str, Any], states: Set[Variable]) -> None:
     require_graph(graph)
-    content, tensors = encode_graph(graph, with_private=extra is not None, states=states)
-    if extra is not None:
-        content["extra"] = extra
+    content, tensors = encode_graph(graph, states)
+    content |= fields
     if problem := excess(content):
         raise LimitError(f"cannot save the graph: {problem}")
     try:
@@ -94,7 +91,9 @@ def _unseal(sealed: str) -> dict[str, Any]:
 
     try:
         document = json.loads(sealed, parse_constant=refuse)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise FormatError(TOO_DEEP) from None
+    except ValueError as error:
         raise FormatError(f"its graph is damaged: {error}") from None
     match document:
         case {"version": int(version)} if version > VERSION:

@@ -9,14 +9,15 @@ import math
 from collections import defaultdict
 from typing import Literal, NamedTuple
 
-import numpy as np
-
-from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import ConfigError, UnsupportedError
 from sdgraph.base.shapes import static
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import ElementwiseOp, IndexMapOp
+from sdgraph.graph.subgraph import Subgraph
 from sdgraph.graph.variable import Node, Variable
+from sdgraph.ops.control.branching import Cond
+from sdgraph.ops.control.loop import Loop
+from sdgraph.ops.control.marking import Recompute
 from sdgraph.ops.gather import GatherRows
 from sdgraph.ops.joining import Concat
 from sdgraph.ops.nn.convolution import Convolution
@@ -24,41 +25,11 @@ from sdgraph.ops.nn.linear import Embedding
 from sdgraph.ops.nn.window_config import WindowConfig
 from sdgraph.ops.products import Matmul
 from sdgraph.ops.views import Permute, Reshape
+from sdgraph.serialization.arrangement import Arrangement, permuted, unchanged
 
 Flattened = Literal["channels_first", "channels_last"]
 #: How a variable is laid out, next to a weight that it comes from.
 _Form = Literal["same", "transposed", "other"]
-
-
-class Arrangement(NamedTuple):
-    """A file's array is ours reshaped to `split`, permuted by `axes`, reshaped to `file_shape`."""
-
-    shape: tuple[int, ...]
-    split: tuple[int, ...]
-    axes: tuple[int, ...]
-    file_shape: tuple[int, ...]
-
-    def to_file(self, array: Array) -> Array:
-        """Our array, as the file has it."""
-        return array.reshape(self.split).transpose(self.axes).reshape(self.file_shape)
-
-    def from_file(self, array: Array) -> Array:
-        """The inverse of `to_file`."""
-        permuted = array.reshape([self.split[axis] for axis in self.axes])
-        return permuted.transpose(np.argsort(self.axes).tolist()).reshape(self.shape)
-
-
-def unchanged(weight: Variable) -> Arrangement:
-    """The arrangement of a file that holds a weight as we do."""
-    return _permuted(weight, tuple(range(weight.ndim)))
-
-
-def _permuted(
-    weight: Variable, axes: tuple[int, ...], split: tuple[int, ...] | None = None
-) -> Arrangement:
-    shape = static(weight.shape)
-    split = split or shape
-    return Arrangement(shape, split, axes, tuple(split[axis] for axis in axes))
 
 
 class _Features(NamedTuple):
@@ -83,9 +54,7 @@ class TorchLayout:
         self._features: dict[Variable, _Features] = {}
         self._found: dict[Variable, set[Arrangement]] = defaultdict(set)
         self._refusals: dict[Variable, Exception] = {}
-        for node in graph.nodes:
-            if node.phase == "forward":
-                self._visit(node)
+        self._walk(graph.nodes)
 
     def arrangement(self, weight: Variable) -> Arrangement:
         """How PyTorch holds `weight`. It raises where that is not certain."""
@@ -102,6 +71,35 @@ class TorchLayout:
             if found
             else "no dense layer, convolution or embedding uses it",
         )
+
+    def _walk(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if node.phase != "forward":
+                continue
+            if isinstance(node.op, Cond | Loop | Recompute):
+                for value in node.op.config.fields().values():
+                    if isinstance(value, Subgraph):
+                        self._enter(node, value)
+            else:
+                self._visit(node)
+
+    def _enter(self, node: Node, body: Subgraph) -> None:
+        # A cond's first input is its flag, and a loop's first output is its position.
+        for outer, inner in zip(reversed(node.inputs), reversed(body.inputs), strict=False):
+            self._pass_on(outer, inner)
+        self._walk(body.nodes)
+        results = node.outputs[1:] if isinstance(node.op, Loop) else node.outputs
+        for inner, outer in zip(body.outputs, results, strict=False):
+            self._pass_on(inner, outer)
+
+    def _pass_on(self, source: Variable, target: Variable) -> None:
+        for marked in (self._data, self._weighted, self._images):
+            if source in marked:
+                marked.add(target)
+        if source in self._features:
+            self._features[target] = self._features[source]
+        if source in self._views and source.shape == target.shape:
+            self._views[target] = dict(self._views[source])
 
     def _visit(self, node: Node) -> None:
         for slot, x in enumerate(node.inputs):
@@ -142,7 +140,7 @@ class TorchLayout:
                 self._refusals[weight] = _unknown(weight, "it is square and not named 'weight'")
             arrangement = unchanged(weight)
         else:
-            arrangement = _permuted(weight, (1, 0) if form == "same" else (0, 1))
+            arrangement = permuted(shape, (1, 0) if form == "same" else (0, 1))
         if features is None or self._flattened == "channels_last":
             return arrangement
         if self._flattened is None:
@@ -159,7 +157,7 @@ class TorchLayout:
             )
         else:
             split = (shape[0] // features.channels, features.channels, shape[1])
-            return Arrangement(shape, split, (2, 1, 0), shape[::-1])
+            return Arrangement(split, (2, 1, 0), shape[::-1])
         return arrangement
 
     def _follow_images(self, node: Node) -> None:
@@ -209,7 +207,7 @@ def _convolution(weight: Variable, op: Convolution) -> Arrangement:
     """Ours is `(*kernel, inputs, outputs)`, and PyTorch's is `(outputs, inputs, *kernel)`."""
     shape, rank = static(weight.shape), op.config.rank()
     split = (*shape[:rank], 1, math.prod(shape[rank:])) if op.depthwise else shape
-    return _permuted(weight, (rank + 1, rank, *range(rank)), split)
+    return permuted(split, (rank + 1, rank, *range(rank)))
 
 
 def _unknown(weight: Variable, reason: str) -> UnsupportedError:

@@ -13,11 +13,13 @@ from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.random_bits import COUNTER, RANK
 from sdgraph.serialization import container, npz
+from sdgraph.serialization.arrangement import Arrangement, Entry, unchanged
 from sdgraph.serialization.limits import reading
 from sdgraph.serialization.paths import PathLike, as_path
 from sdgraph.serialization.private import left_out
 from sdgraph.serialization.sdg import require_graph
-from sdgraph.serialization.torch_layout import Arrangement, Flattened, TorchLayout, unchanged
+from sdgraph.serialization.torch_layout import Flattened, TorchLayout
+from sdgraph.serialization.torch_names import is_ignored, torch_entries
 
 Layout = Literal["native", "torch"]
 _Source = container.TensorFile | npz.Archive
@@ -51,15 +53,17 @@ def save_weights(
 
     `layout` and `flattened` are those of `load_weights`.
     """
-    weights, path = _weights(graph, layout, flattened), as_path(path)
+    entries, path = _entries(graph, layout, flattened), as_path(path)
     file_format = _format_of(path)
-    for name in weights:
+    for name in entries:
         if not file_format.takes_name(name):
             raise GraphError(f"a {path.suffix} file cannot hold the name {name!r:.80}; rename it")
-    arrangements = _arrangements(graph, weights, layout, flattened)
-    file_format.write(
-        path, {name: arrangements[name].to_file(_cell(x).read()) for name, x in weights.items()}
-    )
+    arrangements = _arrangements(graph, entries, layout, flattened)
+    tensors = {
+        name: arrangements[name].to_file([_cell(x).read() for x in entry.variables])
+        for name, entry in entries.items()
+    }
+    file_format.write(path, tensors)
 
 
 def load_weights(
@@ -80,29 +84,31 @@ def load_weights(
         flattened: for `"torch"`, where the channels were when that model flattened an image for a
             dense layer: `"channels_first"`, as they usually are, or `"channels_last"`.
     """
-    weights, path = _weights(graph, layout, flattened), as_path(path)
+    entries, path = _entries(graph, layout, flattened), as_path(path)
     with reading(path), _format_of(path).open(path) as source:
         names = set(source.names)
-        if layout == "torch":
-            names -= {n for n in names - set(weights) if n.endswith("num_batches_tracked")}
-        matched = {name: x for name, x in weights.items() if name in names}
-        unmatched = Unmatched([n for n in weights if n not in names], sorted(names - set(weights)))
+        matched = {name: entry for name, entry in entries.items() if name in names}
+        unmatched = Unmatched(
+            [name for name in entries if name not in names],
+            sorted(n for n in names - set(entries) if layout != "torch" or not is_ignored(n)),
+        )
         arrangements = _arrangements(graph, matched, layout, flattened)
         problems = _describe(unmatched) if strict else []
         arrays = {}
-        for name, variable in matched.items():
+        for name, (variables, _) in matched.items():
             wanted, found = arrangements[name].file_shape, source.shape(name)
             if found != wanted:
                 problems.append(f"misshapen: {name!r} must be {wanted}, got {found}")
                 continue
+            parts = arrangements[name].from_file(source.read(name), variables)
             try:
-                array = arrangements[name].from_file(source.read(name))
-                arrays[variable] = to_array(array, variable.dtype)
+                for variable, part in zip(variables, parts, strict=True):
+                    arrays[variable] = to_array(part, variable.dtype)
             except DTypeError as error:
                 problems.append(f"wrong dtype: {name!r}: {error}")
         if problems:
             raise FormatError("\n  ".join(["its weights do not fit the graph", *problems]))
-    if weights and not matched:
+    if entries and not matched:
         warnings.warn(f"no name in {path} is a weight's, so nothing was loaded", stacklevel=2)
     for variable, array in arrays.items():
         _cell(variable).write(array)
@@ -118,7 +124,7 @@ def _format_of(path: Path) -> _Format:
     return _FORMATS[path.suffix.lower()]
 
 
-def _weights(graph: Graph, layout: Layout, flattened: Flattened | None) -> dict[str, Variable]:
+def _entries(graph: Graph, layout: Layout, flattened: Flattened | None) -> dict[str, Entry]:
     """The model's own parameters and states, by their names in a file."""
     require_graph(graph)
     if layout not in ("native", "torch"):
@@ -130,20 +136,20 @@ def _weights(graph: Graph, layout: Layout, flattened: Flattened | None) -> dict[
             "flattened must be 'channels_first' or 'channels_last', with layout='torch'; "
             f"got {flattened!r}"
         )
-    omitted, weights = left_out(graph), dict[str, Variable]()
-    for x in graph.leaves:
-        if x.kind in ("parameter", "state") and x not in omitted and x.name not in (COUNTER, RANK):
-            name = x.name.replace("/", ".") if layout == "torch" else x.name
-            if weights.setdefault(name, x) is not x:
-                raise GraphError(f"{x} and {weights[name]} are both {name!r} to PyTorch")
-    return weights
+    omitted = left_out(graph)
+    weights = [
+        x
+        for x in graph.leaves
+        if x.kind in ("parameter", "state") and x not in omitted and x.name not in (COUNTER, RANK)
+    ]
+    return torch_entries(weights) if layout == "torch" else {x.name: Entry((x,)) for x in weights}
 
 
 def _arrangements(
-    graph: Graph, weights: Mapping[str, Variable], layout: Layout, flattened: Flattened | None
+    graph: Graph, entries: Mapping[str, Entry], layout: Layout, flattened: Flattened | None
 ) -> dict[str, Arrangement]:
     arrange = TorchLayout(graph, flattened).arrangement if layout == "torch" else unchanged
-    return {name: arrange(variable) for name, variable in weights.items()}
+    return {name: known or arrange(variables[0]) for name, (variables, known) in entries.items()}
 
 
 def _describe(unmatched: Unmatched) -> list[str]:

@@ -1,0 +1,64 @@
+"""The names that a PyTorch `state_dict` gives to the weights of `sd.layers`.
+
+Most only have dots for slashes. `torch.nn.MultiheadAttention` has names of its own, and keeps
+several weights in one tensor.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from sdgraph.base.errors import GraphError
+from sdgraph.base.shapes import static
+from sdgraph.graph.variable import Variable
+from sdgraph.serialization.arrangement import Arrangement, Entry
+
+
+def torch_entries(weights: list[Variable]) -> dict[str, Entry]:
+    """The tensors that hold `weights`, by name."""
+    by_name = {x.name: x for x in weights}
+    scopes = [name.removesuffix("wq") for name in by_name if name.endswith("/wq")]
+    named = [found for scope in scopes for found in _attention(scope, by_name)]
+    taken = {x for _, entry in named for x in entry.variables}
+    named += [(x.name, Entry((x,))) for x in weights if x not in taken]
+    entries: dict[str, Entry] = {}
+    for name, entry in named:
+        first = entries.setdefault(name.replace("/", "."), entry)
+        if first is not entry:
+            raise GraphError(
+                f"{first.variables[0]} and {entry.variables[0]} have the same name to PyTorch"
+            )
+    return entries
+
+
+def is_ignored(name: str) -> bool:
+    """Whether a tensor of a `state_dict` has no counterpart here, and changes no result."""
+    return name.rpartition(".")[2] == "num_batches_tracked"
+
+
+def _attention(scope: str, weights: Mapping[str, Variable]) -> Iterator[tuple[str, Entry]]:
+    def find(keys: str, rank: int) -> list[Variable]:
+        found = [weights.get(scope + key) for key in keys.split()]
+        return [x for x in found if x is not None and x.ndim == rank]
+
+    matrices, biases = find("wq wk wv wo", 3), find("bq bk bv", 2)
+    if len(matrices) != 4:
+        return
+    *inputs, output = matrices
+    if len({x.shape for x in inputs}) == 1:
+        yield scope + "in_proj_weight", _stacked(inputs)
+    else:
+        for letter, x in zip("qkv", inputs, strict=True):
+            yield f"{scope}{letter}_proj_weight", _stacked([x])
+    if len(biases) == 3 and len({x.shape for x in biases}) == 1:
+        yield scope + "in_proj_bias", _stacked(biases)
+    heads, rows, columns = shape = static(output.shape)
+    joined = Arrangement(shape, (1, 0, 2), (rows, heads * columns))
+    yield scope + "out_proj.weight", Entry((output,), joined)
+    for bias in find("bo", 1):
+        yield scope + "out_proj.bias", Entry((bias,))
+
+
+def _stacked(variables: list[Variable]) -> Entry:
+    """One after another, each with its heads one after another."""
+    heads, rows, *columns = static(variables[0].shape)
+    shape = (len(variables) * heads * rows, *columns)
+    return Entry(tuple(variables), Arrangement(shape, tuple(range(len(shape))), shape))
