@@ -18,6 +18,8 @@ USES = {
     "cast": (lambda x, i, w: x.astype("float16") @ w.astype("float16"), SQUARE.T),
     "normalised": (lambda x, i, w: x @ (w / sd.sqrt(sd.sum(w * w))), SQUARE.T),
     "regularised": (lambda x, i, w: sd.grad(sd.sum(x @ w) + sd.sum(w * w), w), SQUARE.T),
+    "in a loop": (lambda x, i, w: sd.scan(lambda c, r: (c @ w + r, r), x[0], x), SQUARE.T),
+    "in a branch": (lambda x, i, w: sd.cond(i[0] > 0, lambda: x @ w, lambda: x), SQUARE.T),
     "already transposed": (lambda x, i, w: x @ w.T, SQUARE),
     "embedding": (lambda x, i, w: sd.nn.embedding(i, w), SQUARE),
     "tied embedding": (lambda x, i, w: sd.take(w, i, axis=0) @ w.T, SQUARE),
@@ -54,7 +56,7 @@ def flattened(g):
 
 
 def test_a_flattened_image_must_be_explained(g, tmp_path):
-    sd.layers.dense(sd.nn.relu(flattened(g)), 2, name="fc")
+    sd.layers.dense(sd.recompute(sd.nn.relu, flattened(g)), 2, name="fc")
     with pytest.raises(sd.ConfigError, match="flattened='channels_first'"):
         sd.save_weights(g, tmp_path / "w.npz", layout="torch")
 
@@ -132,3 +134,13 @@ def test_a_language_model(torch, g, rng, tmp_path, dtype):
     h = sd.layers.embedding(g.placeholder("x", ("n", 5), "int32"), 5, 5, name="0")
     y = sd.layers.dense(sd.layers.layer_norm(h, axis=(1, 2), name="1"), 5, name="2")
     check_against(torch, module, module, y, rng.integers(0, 5, (2, 5)), tmp_path, dtype)
+
+
+@pytest.mark.peers
+def test_one_dimensional_and_transposed_convolutions(torch, g, rng, tmp_path):
+    module = torch.nn.Sequential(torch.nn.Conv1d(2, 2, 2), torch.nn.ConvTranspose1d(2, 2, 2, 2))
+    y = g.placeholder("x", ("n", 2, 5))
+    for number, (function, stride) in enumerate([(sd.nn.conv1d, 1), (sd.nn.conv_transpose1d, 2)]):
+        weights = g.parameter(f"{number}/weight", (2, 2, 2)), g.parameter(f"{number}/bias", (2,))
+        y = function(y, *weights, stride=stride, data_format="NCW")
+    check_against(torch, module, module, y, rng.random((2, 2, 5), np.float32), tmp_path)
