@@ -6,14 +6,24 @@ from typing import Literal
 
 import numpy as np
 
-from sdgraph.base.dims import Size
-from sdgraph.base.dtypes import INTEGERS, Array, DType, bool_, int32, promote, require_dtype
-from sdgraph.base.errors import Error, NotFiniteError, OutOfRangeError
+from sdgraph.base.dims import Dim, Size
+from sdgraph.base.dtypes import (
+    INTEGERS,
+    Array,
+    DType,
+    bool_,
+    int32,
+    promote,
+    require_dtype,
+    to_array,
+)
+from sdgraph.base.errors import AxisError, Error, NotFiniteError, OutOfRangeError
 from sdgraph.graph.config import Config
+from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import CheckOp
 from sdgraph.graph.op import Gradients, Variables, register_op
-from sdgraph.graph.operands import cast
-from sdgraph.graph.variable import Variable
+from sdgraph.graph.operands import as_variable, cast
+from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.comparison import where
 
 
@@ -45,11 +55,35 @@ class Check(CheckOp):
         return [cotangents[0], None]
 
 
+def as_indices(indices: Operand, size: Size, graph: Graph) -> Variable:
+    """Indices into an axis as a variable. Known ones are held against a static size at once."""
+    if not isinstance(indices, Variable | Dim):
+        known = to_array(indices)
+        known = known if known.size else known.astype(int32)  # an empty list is float to NumPy
+        require_dtype(known.dtype, INTEGERS, "the indices' dtype")
+        if isinstance(size, int) and (outside := known[(known < -size) | (known >= size)]).size:
+            raise AxisError(f"the index {outside[0]} is out of range for an axis of size {size}")
+        indices = known
+    return as_variable(indices, graph)
+
+
 def checked_positions(indices: Variable, size: Size, name: str) -> Variable:
     """Indices into an axis as int32s in `[0, size)`. Any outside `[-size, size)` fails the run."""
-    require_dtype(indices.dtype, INTEGERS, "the indices' dtype")
-    indices = cast(indices, promote(indices.dtype, int32))
-    inside = where(indices < 0, indices >= -size, indices < size)
-    positions = cast(where(inside, where(indices < 0, indices + size, indices), 0), int32)
+    indices = _signed(indices)
     message = f"{name}: an index is out of range for an axis of size {size}"
-    return Check(CheckConfig(message)).single(positions, inside)
+    return _checked(where(indices < 0, indices + size, indices), size, message)
+
+
+def checked_classes(indices: Variable, count: Size, name: str) -> Variable:
+    """Like `checked_positions`, for numbers of classes, which do not count from the end."""
+    return _checked(_signed(indices), count, f"{name}: an index is outside [0, {count})")
+
+
+def _signed(indices: Variable) -> Variable:
+    require_dtype(indices.dtype, INTEGERS, "the indices' dtype")
+    return cast(indices, promote(indices.dtype, int32))
+
+
+def _checked(positions: Variable, size: Size, message: str) -> Variable:
+    inside = where(positions < 0, False, positions < size)
+    return Check(CheckConfig(message)).single(cast(where(inside, positions, 0), int32), inside)

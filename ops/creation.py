@@ -24,7 +24,7 @@ from sdgraph.kernels.scalars import Expr
 from sdgraph.kernels.values import Value
 from sdgraph.ops.views import broadcast_to
 
-__all__ = ["full", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
+__all__ = ["empty", "empty_like", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,14 @@ def ones(
 
 
 @builder
+def empty(
+    shape: ShapeLike, dtype: DTypeLike | None = None, *, graph: Graph | None = None
+) -> Variable:
+    """`zeros`: a graph has no memory that is left unset."""
+    return zeros(shape, dtype, graph=graph)
+
+
+@builder
 def full_like(x: Variable, /, fill_value: Operand, *, dtype: DTypeLike | None = None) -> Variable:
     """An array with the shape of `x`, and by default its dtype, with `fill_value` everywhere."""
     x = as_variable(x)
@@ -154,6 +162,12 @@ def zeros_like(x: Variable, /, *, dtype: DTypeLike | None = None) -> Variable:
 def ones_like(x: Variable, /, *, dtype: DTypeLike | None = None) -> Variable:
     """Ones with the shape of `x`, and by default its dtype."""
     return full_like(x, True, dtype=dtype)
+
+
+@builder
+def empty_like(x: Variable, /, *, dtype: DTypeLike | None = None) -> Variable:
+    """`zeros_like`: a graph has no memory that is left unset."""
+    return zeros_like(x, dtype=dtype)
 
 
 def _full(value: Any, dtype: DType, shape: Shape) -> Full:

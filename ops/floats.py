@@ -1,17 +1,19 @@
-"""Functions of a float's sign and of its neighbours, which work on its bits."""
+"""Functions of how a float is represented: its sign, its neighbours and its special values."""
 
 import numpy as np
 
-from sdgraph.base.dtypes import FLOATS, bool_
+from sdgraph.base.dtypes import FLOATS, accumulator, bool_
 from sdgraph.graph.building import builder
-from sdgraph.graph.operands import as_variable
+from sdgraph.graph.operands import as_variable, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.library import define
 from sdgraph.ops.arithmetic import sign
-from sdgraph.ops.comparison import isnan, where
+from sdgraph.ops.casting import astype
+from sdgraph.ops.comparison import isfinite, isnan, where
 from sdgraph.ops.formulas import Binary, binary, unary
+from sdgraph.ops.reductions import all
 
-__all__ = ["copysign", "nan_to_num", "nextafter", "signbit"]
+__all__ = ["allclose", "copysign", "isclose", "nan_to_num", "nextafter", "signbit"]
 
 define("""
     // The bits of the float that is next to `a` on the side of `b`, where `sign` is the sign's bit.
@@ -66,8 +68,26 @@ def nan_to_num(
     """`x` with numbers in place of NaN and infinity. An infinity's default is the dtype's limit."""
     x = as_variable(x)
     if x.dtype.kind != "f":
-        return x
+        return astype(x, x.dtype)
     largest = float(np.finfo(x.dtype).max)
     bounded = where(x == np.inf, largest if posinf is None else posinf, x)
     bounded = where(x == -np.inf, -largest if neginf is None else neginf, bounded)
     return where(isnan(x), nan, bounded)
+
+
+@builder
+def isclose(
+    x1: Operand, x2: Operand, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Variable:
+    """Whether `abs(x1 - x2) <= atol + rtol * abs(x2)`. An infinity is close only to itself."""
+    a, b = (cast(x, accumulator(x.dtype)) for x in promoted(x1, x2, floating=True))
+    close = where(isfinite(b), abs(a - b) <= atol + rtol * abs(b), a == b)
+    return close | (isnan(a) & isnan(b)) if equal_nan else close
+
+
+@builder
+def allclose(
+    x1: Operand, x2: Operand, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Variable:
+    """Whether `isclose` holds for every element."""
+    return all(isclose(x1, x2, rtol, atol, equal_nan))

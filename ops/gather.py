@@ -1,11 +1,12 @@
 """Reading and writing at positions that are data. Each is the gradient of the other.
 
-The two primitives work on arrays of shape `(batch, rows, columns)`, with int32 positions of shape
+The primitives work on arrays of shape `(batch, rows, columns)`, with int32 positions of shape
 `(batch, count)` that have been checked. Every other form is a reshape of that one.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,30 +14,32 @@ from sdgraph.base.dtypes import Array, DType, accumulator, common_dtype, int32, 
 from sdgraph.base.shapes import (
     ArrayType,
     Shape,
-    as_axis,
     require_equal,
     require_rank,
     require_shape,
     size_of,
 )
-from sdgraph.graph.building import builder
+from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import AnchorOp, IndexMapOp
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
-from sdgraph.graph.operands import as_variable, cast, graph_of
-from sdgraph.graph.variable import Operand, Variable
+from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.operands import cast
+from sdgraph.graph.variable import Variable
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import Index
 from sdgraph.kernels.kernel import Kernel
-from sdgraph.kernels.scalars import Expr
+from sdgraph.kernels.scalars import Expr, Formula
 from sdgraph.kernels.scatter import Scatter
 from sdgraph.kernels.values import Tensor, Value
-from sdgraph.ops.arithmetic import ADD
-from sdgraph.ops.checks import checked_positions
-from sdgraph.ops.creation import zeros_like
-from sdgraph.ops.joining import AxisConfig
+from sdgraph.ops.arithmetic import ADD, MAXIMUM, MINIMUM
+from sdgraph.ops.comparison import where
+from sdgraph.ops.creation import iota, zeros_like
+from sdgraph.ops.reductions import attains
 from sdgraph.ops.views import broadcast_to, reshape
 
-__all__ = ["take"]
+#: How an update meets the element that is already there.
+Mode = Literal["set", "add", "max", "min"]
+
+_FORMULAS: dict[Mode, Formula] = {"set": "{1}", "add": ADD, "max": MAXIMUM, "min": MINIMUM}
 
 
 def _gathered_shape(table: Shape, positions: Shape) -> Shape:
@@ -71,14 +74,20 @@ class GatherRows(IndexMapOp):
         return [table[np.arange(len(table))[:, None], positions]]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
-        (table, positions), wide = inputs, accumulator(inputs[0].dtype)
-        base, updates = zeros_like(table, dtype=wide), cast(cotangents[0], wide)
-        return [ScatterAddRows().single(base, positions, updates), None]
+        table, positions = inputs
+        return [scatter_rows(zeros_like(table), positions, cotangents[0], "add"), None]
 
 
-@register_op("scatter_add_rows")
-class ScatterAddRows(AnchorOp):
-    """A copy of `base`, with `updates[a, m, c]` added to `[a, positions[a, m], c]`."""
+@dataclass(frozen=True)
+class ScatterConfig(Config):
+    mode: Mode = "add"
+
+
+@register_op("scatter_rows")
+class ScatterRows(AnchorOp):
+    """A copy of `base`, with each `updates[a, m, c]` in turn put into `[a, positions[a, m], c]`."""
+
+    config: ScatterConfig
 
     def infer_dtypes(self, base: DType, positions: DType, updates: DType) -> Sequence[DType]:
         require_dtype(positions, (int32,), "the positions' dtype")
@@ -90,40 +99,66 @@ class ScatterAddRows(AnchorOp):
 
     def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Kernel[Any]:
         base, positions, updates = inputs
-        return Scatter(base, positions, updates, ADD, outputs[0])
+        return Scatter(base, positions, updates, _FORMULAS[self.config.mode], outputs[0])
 
     def reference(self, base: Array, positions: Array, updates: Array) -> Sequence[Array]:
-        result = base.copy()
-        np.add.at(result, (np.arange(len(base))[:, None], positions), updates)
+        result, key = base.copy(), (np.arange(len(base))[:, None], positions)
+        if self.config.mode == "set":
+            last = np.full(base.shape[:2], -1)  # NumPy does not say which of two assignments wins
+            np.maximum.at(last, key, np.arange(positions.shape[1]))
+            result[key] = updates[key[0], last[key]]
+        else:
+            ufuncs = {"add": np.add, "max": np.maximum, "min": np.minimum}
+            ufuncs[self.config.mode].at(result, key, updates)
         return [result]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
-        return [cotangents[0], None, GatherRows().single(cotangents[0], inputs[1])]
+        (base, positions, updates), (result,), (g,) = inputs, outputs, cotangents
+
+        def gather(table: Variable) -> Variable:
+            return GatherRows().single(table, positions)
+
+        if self.config.mode == "add":
+            return [g, None, gather(g)]
+        if self.config.mode == "set":
+            turns = reshape(iota(g.graph, positions.shape[1]), (1, positions.shape[1], 1))
+            never = g.graph.literal(-1, int32, (*g.shape[:2], 1))
+            last = scatter_rows(never, positions, broadcast_to(turns, (*positions.shape, 1)), "max")
+            return [where(last < 0, g, 0), None, where(gather(last) == turns, gather(g), 0)]
+        kept, chosen = attains(base, result), attains(updates, gather(result))
+        share = g / scatter_rows(cast(kept, int32), positions, cast(chosen, int32), "add")
+        return [where(kept, share, 0), None, where(chosen, gather(share), 0)]
 
 
-@register_op("take")
-class Take(Op):
-    config: AxisConfig
-
-    def expand(self, x: Variable, indices: Variable) -> Variables:
-        axis = as_axis(self.config.axis, x.ndim)
-        before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-        positions = reshape(checked_positions(indices, size, self.name), (indices.size,))
-        rows = GatherRows().single(
-            reshape(x, (size_of(before), size, size_of(after))),
-            broadcast_to(positions, (size_of(before), indices.size)),
-        )
-        return [reshape(rows, before + indices.shape + after)]
+def scatter_rows(base: Variable, positions: Variable, updates: Variable, mode: Mode) -> Variable:
+    """`ScatterRows`, with sums taken in at least float32."""
+    wide = accumulator(base.dtype) if mode == "add" else base.dtype
+    result = ScatterRows(mode=mode).single(cast(base, wide), positions, cast(updates, wide))
+    return cast(result, base.dtype)
 
 
-@builder
-def take(x: Operand, indices: Operand, /, *, axis: int | None = None) -> Variable:
-    """The slices of `x` at `indices` along `axis`, or with None the elements of the flattened `x`.
+def gather_axis(x: Variable, axis: int, positions: Variable) -> Variable:
+    """`x` with `axis` replaced by the axes of `positions`, which are known to be in range."""
+    rows = GatherRows().single(*_as_rows(x, axis, positions))
+    return reshape(rows, gathered_shape(x, axis, positions))
 
-    A negative index counts from the end. One that is out of range fails the run.
-    """
-    graph = graph_of(x, indices)
-    x, indices = as_variable(x, graph), as_variable(indices, graph)
-    if axis is None:
-        x, axis = reshape(x, (x.size,)), 0
-    return Take(AxisConfig(as_axis(axis, x.ndim))).single(x, indices)
+
+def scatter_axis(
+    x: Variable, axis: int, positions: Variable, updates: Variable, mode: Mode
+) -> Variable:
+    """`x` with `updates` put where `gather_axis` would read. They broadcast to what it gives."""
+    table, flat = _as_rows(x, axis, positions)
+    updates = broadcast_to(updates, gathered_shape(x, axis, positions))
+    updates = reshape(updates, (*flat.shape, table.shape[2]))
+    return reshape(scatter_rows(table, flat, updates, mode), x.shape)
+
+
+def gathered_shape(x: Variable, axis: int, positions: Variable) -> Shape:
+    """The shape of `x` with `axis` replaced by the axes of `positions`."""
+    return x.shape[:axis] + positions.shape + x.shape[axis + 1 :]
+
+
+def _as_rows(x: Variable, axis: int, positions: Variable) -> tuple[Variable, Variable]:
+    batch, columns = size_of(x.shape[:axis]), size_of(x.shape[axis + 1 :])
+    flat = broadcast_to(reshape(positions, (positions.size,)), (batch, positions.size))
+    return reshape(x, (batch, x.shape[axis], columns)), flat

@@ -3,27 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from sdgraph.base.dims import Size
-from sdgraph.base.dtypes import Array
+from sdgraph.base.dims import Dim, Size
+from sdgraph.base.dtypes import Array, as_dtype
 from sdgraph.base.errors import ShapeError
 from sdgraph.base.shapes import ArrayType, Shape, as_axis, require_equal
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
+from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import IndexMapOp
 from sdgraph.graph.op import Gradients, Variables, register_op
-from sdgraph.graph.operands import promoted
+from sdgraph.graph.operands import as_variable, cast, graph_of, is_scalar, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import Index
 from sdgraph.kernels.scalars import Expr
 from sdgraph.kernels.values import Value
 from sdgraph.ops.slicing import slice_axis
-from sdgraph.ops.views import expand_dims, reshape
+from sdgraph.ops.views import expand_dims, expect_shape, ravel, reshape
 
-__all__ = ["concat", "stack"]
+__all__ = ["asarray", "concat", "hstack", "stack", "vstack"]
 
 #: More inputs than this are joined as a tree, since a shader can bind only so many buffers.
 _FAN_IN = 4
@@ -90,18 +93,59 @@ class Concat(IndexMapOp):
 
 
 @builder
-def concat(arrays: Sequence[Operand], /, *, axis: int | None = 0) -> Variable:
+def concat(arrays: Sequence[Operand], /, axis: int | None = 0) -> Variable:
     """The arrays end to end along `axis`. With None they are flattened first."""
     parts = _parts(arrays)
     if axis is None:
-        parts, axis = [reshape(x, (x.size,)) for x in parts], 0
+        parts, axis = [ravel(x) for x in parts], 0
     return Concat(AxisConfig(as_axis(axis, parts[0].ndim))).single(*parts)
 
 
 @builder
-def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Variable:
+def stack(arrays: Sequence[Operand], /, axis: int = 0) -> Variable:
     """Arrays of one shape, side by side along a new axis."""
-    return concat([expand_dims(x, axis) for x in _parts(arrays)], axis=axis)
+    parts = _parts(arrays)
+    parts = [expect_shape(x, parts[0].shape, "like the first, each array") for x in parts]
+    return concat([expand_dims(x, axis) for x in parts], axis=axis)
+
+
+@builder
+def hstack(arrays: Sequence[Operand], /) -> Variable:
+    """The arrays end to end along their second axis; or scalars and vectors along their only."""
+    parts = [x if x.ndim else ravel(x) for x in _parts(arrays)]
+    return concat(parts, axis=min(parts[0].ndim - 1, 1))
+
+
+@builder
+def vstack(arrays: Sequence[Operand], /) -> Variable:
+    """The arrays end to end along their first axis. A scalar or a vector counts as one row."""
+    return concat([x if x.ndim > 1 else reshape(x, (1, x.size)) for x in _parts(arrays)])
+
+
+@builder
+def asarray(
+    obj: Any,
+    /,
+    dtype: DTypeLike | None = None,
+    *,
+    copy: bool | None = None,
+    graph: Graph | None = None,
+) -> Variable:
+    """`obj` as a variable. Data becomes a constant, and lists that hold variables are stacked."""
+    symbolic = _symbolic_items(obj)
+    graph = graph_of(*symbolic, graph=graph)
+    if not symbolic:
+        return graph.constant(obj, dtype)
+    if isinstance(obj, list | tuple):
+        obj = stack([x if is_scalar(x) else asarray(x, dtype, graph=graph) for x in obj])
+    x = as_variable(obj, graph)
+    return cast(x, as_dtype(dtype, x.dtype))
+
+
+def _symbolic_items(obj: Any) -> list[Variable | Dim]:
+    if isinstance(obj, list | tuple):
+        return [found for item in obj for found in _symbolic_items(item)]
+    return [obj] if isinstance(obj, Variable | Dim) else []
 
 
 def _parts(arrays: Sequence[Operand]) -> list[Variable]:

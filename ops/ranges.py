@@ -10,7 +10,6 @@ from sdgraph.base import dims
 from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import (
     FLOATS,
-    INTEGERS,
     NUMBERS,
     accumulator,
     as_dtype,
@@ -26,7 +25,8 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.operands import as_variable, as_variables, cast, graph_of, is_scalar
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.checks import Check, CheckConfig
+from sdgraph.ops.casting import astype
+from sdgraph.ops.checks import checked_classes
 from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
 from sdgraph.ops.views import broadcast_to, expand_dims, reshape
@@ -62,7 +62,7 @@ def arange(
         to_array([int(start), int(start + step * (length - 1))], dtype)
     positions = cast(iota(graph, length), promote(natural, accumulator(dtype)))
     positions = positions if step == 1 else positions * step
-    return cast(positions if start == 0 else positions + start, dtype)
+    return astype(positions if start == 0 else positions + start, dtype)
 
 
 def _count(start: float | Size, stop: float | Size, step: float) -> Size:
@@ -170,10 +170,10 @@ def one_hot(
 ) -> Variable:
     """A new axis with 1 at each index and 0 elsewhere. An index outside the axis fails the run."""
     indices, num_classes = as_variable(indices), as_size(num_classes)
-    require_dtype(indices.dtype, INTEGERS, "the indices' dtype")
-    indices, axis = cast(indices, promote(indices.dtype, int32)), as_axis(axis, indices.ndim + 1)
-    problem = CheckConfig(f"one_hot: an index is outside [0, {num_classes})")
-    indices = Check(problem).single(indices, (indices >= 0) & (indices < num_classes))
+    indices, axis = (
+        checked_classes(indices, num_classes, "one_hot"),
+        as_axis(axis, indices.ndim + 1),
+    )
     classes = reshape(
         iota(indices.graph, num_classes), (num_classes,) + (1,) * (indices.ndim - axis)
     )

@@ -16,7 +16,6 @@ from sdgraph.base.dtypes import (
     bool_,
     int32,
     promote,
-    require_dtype,
 )
 from sdgraph.base.shapes import Axes, Shape, as_axes, as_axis, require_at_least, size_of
 from sdgraph.graph.building import builder, core
@@ -28,7 +27,7 @@ from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.rows import Reduction
 from sdgraph.kernels.scalars import Formula
 from sdgraph.kernels.values import Result, Value
-from sdgraph.ops.arithmetic import ADD, MAXIMUM, MINIMUM, MULTIPLY
+from sdgraph.ops.arithmetic import ADD, MAXIMUM, MINIMUM
 from sdgraph.ops.comparison import isnan, where
 from sdgraph.ops.creation import iota
 from sdgraph.ops.views import broadcast_to, reshape
@@ -62,10 +61,12 @@ class Reduce(ReductionOp):
     config: ReduceConfig
     combine: ClassVar[Formula]
     ufunc: ClassVar[np.ufunc]
+    takes_empty: ClassVar[bool] = True
 
-    def identity(self, dtype: DType) -> float:
+    @classmethod
+    def identity(cls, dtype: DType) -> float:
         """The value that changes no total."""
-        identity: float = self.ufunc.identity
+        identity: float = cls.ufunc.identity
         return identity
 
     def infer_dtypes(self, x: DType) -> Sequence[DType]:
@@ -73,7 +74,7 @@ class Reduce(ReductionOp):
 
     def infer_shapes(self, x: Shape) -> Sequence[Shape]:
         config = self.config
-        if self.ufunc.identity is None:
+        if not self.takes_empty:
             require_at_least(config.count(x), 1, f"the axes {config.axes} of {x} must not be empty")
         kept = tuple(x[axis] for axis in config.split(x)[0])
         return [config.kept_shape(x) if config.keepdims else kept]
@@ -93,7 +94,8 @@ class Reduce(ReductionOp):
 
     def reference(self, x: Array) -> Sequence[Array]:
         config, wide = self.config, np.float64 if x.dtype.kind == "f" else x.dtype
-        total = self.ufunc.reduce(x, config.axes, wide, keepdims=config.keepdims)
+        start = self.identity(x.dtype)
+        total = self.ufunc.reduce(x, config.axes, wide, keepdims=config.keepdims, initial=start)
         return [np.asarray(total).astype(x.dtype)]
 
     def simplify(self, inputs: Variables, output: Variable) -> Variable | None:
@@ -117,12 +119,15 @@ class Sum(Reduce):
 class Extreme(Reduce):
     """A maximum or a minimum. NaN wins, and tied elements share the gradient evenly."""
 
-    def identity(self, dtype: DType) -> float:
+    takes_empty = False
+
+    @classmethod
+    def identity(cls, dtype: DType) -> float:
         if dtype == bool_:
-            return self.ufunc is np.minimum
+            return cls.ufunc is np.minimum
         info = None if dtype.kind == "f" else np.iinfo(dtype)
         low, high = (info.min, info.max) if info else (-np.inf, np.inf)
-        return high if self.ufunc is np.minimum else low
+        return high if cls.ufunc is np.minimum else low
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         (x,) = inputs
@@ -141,22 +146,18 @@ class Min(Extreme):
     combine, ufunc = MINIMUM, np.minimum
 
 
-class Truth(Reduce):
-    """A reduction of bools which, unlike an extreme, has a value for no elements."""
+@register_op("supremum")
+class Supremum(Max):
+    """A maximum that for no elements is the dtype's least value."""
 
-    def infer_dtypes(self, x: DType) -> Sequence[DType]:
-        require_dtype(x, (bool_,), "the dtype")
-        return [x]
-
-
-@register_op("any")
-class AnyTrue(Truth):
-    combine, ufunc = ADD, np.logical_or
+    takes_empty = True
 
 
-@register_op("all")
-class AllTrue(Truth):
-    combine, ufunc = MULTIPLY, np.logical_and
+@register_op("infimum")
+class Infimum(Min):
+    """A minimum that for no elements is the dtype's greatest value."""
+
+    takes_empty = True
 
 
 @register_op("mean")
@@ -214,14 +215,14 @@ def min(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable
 def any(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """Whether some element over `axis` is true, or is not zero."""
     x = cast(as_variable(x), bool_)
-    return AnyTrue(reduce_config(x, axis, keepdims)).single(x)
+    return Supremum(reduce_config(x, axis, keepdims)).single(x)
 
 
 @builder
 def all(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """Whether every element over `axis` is true, or is not zero."""
     x = cast(as_variable(x), bool_)
-    return AllTrue(reduce_config(x, axis, keepdims)).single(x)
+    return Infimum(reduce_config(x, axis, keepdims)).single(x)
 
 
 @builder

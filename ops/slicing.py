@@ -16,6 +16,7 @@ from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import Index
 from sdgraph.kernels.scalars import Expr
 from sdgraph.kernels.values import Value
+from sdgraph.ops.views import with_size
 
 
 @dataclass(frozen=True)
@@ -122,9 +123,5 @@ class Spread(IndexMapOp):
 
 def slice_axis(x: Variable, axis: int, start: Size, count: Size, step: int = 1) -> Variable:
     """`count` positions of one axis. Unlike with `x[...]`, they must all exist."""
-
-    def along(value: Size, others: Shape) -> Shape:
-        return (*others[:axis], value, *others[axis + 1 :])
-
-    starts, steps = along(start, (0,) * x.ndim), static(along(step, (1,) * x.ndim))
-    return Slice(SliceConfig(starts, steps, along(count, x.shape))).single(x)
+    starts, steps = with_size((0,) * x.ndim, axis, start), with_size((1,) * x.ndim, axis, step)
+    return Slice(SliceConfig(starts, static(steps), with_size(x.shape, axis, count))).single(x)

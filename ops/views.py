@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sdgraph.base import shapes as _shapes
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import ShapeError
@@ -12,27 +13,34 @@ from sdgraph.base.shapes import (
     Shape,
     ShapeLike,
     as_axes,
+    as_axis,
     as_shape,
     require_equal,
+    require_shape,
     size_of,
     static,
 )
 from sdgraph.graph.building import builder, core
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import IndexMapOp
-from sdgraph.graph.op import Gradients, Variables, register_op
-from sdgraph.graph.operands import as_variable
+from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.operands import as_variable, graph_of
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.index import Index, broadcast_index, broadcast_repeat, reshape_index
 
 __all__ = [
+    "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
     "expand_dims",
     "matrix_transpose",
     "moveaxis",
     "permute_dims",
+    "ravel",
     "reshape",
     "squeeze",
+    "swapaxes",
+    "transpose",
 ]
 
 
@@ -137,6 +145,36 @@ class Broadcast(IndexMapOp):
         return inputs[0] if inputs[0].shape == output.shape else None
 
 
+@dataclass(frozen=True)
+class ExpectConfig(ShapeConfig):
+    what: str
+
+
+@register_op("expect_shape")
+class Expect(Op):
+    config: ExpectConfig
+
+    def expand(self, x: Variable) -> Variables:
+        require_shape(x.shape, self.config.shape, self.config.what)
+        return [reshape(x, self.config.shape)]
+
+
+def expect_shape(x: Variable, shape: Shape, what: str) -> Variable:
+    """`x`, which must have `shape`. Only a node can keep a requirement for the feeds to decide."""
+    return x if x.shape == shape else Expect(ExpectConfig(shape, what)).single(x)
+
+
+def along_axis(x: Operand, axis: int | None) -> tuple[Variable, int]:
+    """`x` and `axis`, counted from the front. With None, the flattened `x` and its only axis."""
+    x = as_variable(x)
+    return (ravel(x), 0) if axis is None else (x, as_axis(axis, x.ndim))
+
+
+def with_size(shape: Shape, axis: int, size: Size) -> Shape:
+    """`shape` with another size for one axis."""
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 @core
 def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Variable:
     """The elements of `x`, in row-major order, in `shape`. One size may be -1, to be worked out."""
@@ -147,6 +185,13 @@ def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Var
             raise ShapeError(f"the -1 in {shape} could be any size")
         shape = tuple(x.size // known if size == -1 else size for size in shape)
     return Reshape(ShapeConfig(shape)).single(x)
+
+
+@builder
+def ravel(x: Operand, /) -> Variable:
+    """The elements of `x` as a vector, in row-major order."""
+    x = as_variable(x)
+    return reshape(x, (x.size,))
 
 
 @core
@@ -160,6 +205,20 @@ def permute_dims(x: Operand, /, axes: Sequence[int]) -> Variable:
 def matrix_transpose(x: Operand, /) -> Variable:
     """`x` with its last two axes swapped."""
     return moveaxis(x, -1, -2)
+
+
+@builder
+def transpose(x: Operand, /, axes: Sequence[int] | None = None) -> Variable:
+    """`x` with its axes in the order `axes`, or in reverse order."""
+    return as_variable(x).T if axes is None else permute_dims(x, axes)
+
+
+@builder
+def swapaxes(x: Operand, /, axis1: int, axis2: int) -> Variable:
+    """`x` with two axes swapped."""
+    x = as_variable(x)
+    first, second = as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)
+    return permute_dims(x, [{first: second, second: first}.get(n, n) for n in range(x.ndim)])
 
 
 @builder
@@ -181,6 +240,19 @@ def moveaxis(
 def broadcast_to(x: Operand, /, shape: ShapeLike) -> Variable:
     """`x`, repeated to fill `shape`. Only an axis of static size 1 is repeated."""
     return Broadcast(ShapeConfig(as_shape(shape))).single(x)
+
+
+@builder
+def broadcast_arrays(*arrays: Operand) -> tuple[Variable, ...]:
+    """The arrays, each repeated to fill the shape that they broadcast to."""
+    variables = [as_variable(x, graph_of(*arrays)) for x in arrays]
+    shape = broadcast_shapes(*(x.shape for x in variables))
+    return tuple(broadcast_to(x, shape) for x in variables)
+
+
+def broadcast_shapes(*shapes: ShapeLike) -> Shape:
+    """The shape that arrays of these shapes broadcast to."""
+    return _shapes.broadcast_shapes(*map(as_shape, shapes))
 
 
 @builder

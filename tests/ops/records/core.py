@@ -1,4 +1,4 @@
-"""Records for casting, views, slices, joins, gathers, reductions and matrix products."""
+"""Records for reductions, running totals and products."""
 
 import numpy as np
 
@@ -31,7 +31,83 @@ POSITION_CASES = [
     Case(np.float32([1, NAN, 5, NAN])),
 ]
 
+SPREAD_CASES = [
+    Case(floats(3, 5)),
+    Case(floats(4, 7), axis=-1, correction=1, keepdims=True),
+    Case(floats(2, 3, 40, dtype="float16", low=200, high=300), axis=(0, 2), ddof=1).values_only(),
+    Case(ints(5, 2), axis=0),
+]
+
+TRUTH_CASES = [
+    Case(bools(9, 2), axis=-1),
+    Case(np.float32([[0, NAN], [0, -0.0], [1, 2]]), axis=1, keepdims=True),
+    Case(ints(0, 3), axis=0),
+]
+
+RUNNING_CASES = [
+    Case(floats(3, 5, 2), axis=-2, include_initial=True),
+    Case(np.float32([2, 0, 3, 0, 5])),
+    Case(ints(2, 7, low=1, high=2**9, dtype="int64"), axis=1),
+    Case(floats(3, 0), axis=1, include_initial=True),
+]
+
+
+def logsumexp(x, axis=None, keepdims=False):
+    return np.logaddexp.reduce(x, axis, keepdims=keepdims)
+
+
+def einsum_case(subscripts, *shapes):
+    return Case(subscripts, *(floats(*shape) for shape in shapes))
+
+
 RECORDS = [
+    Record(sd.any, np.any, TRUTH_CASES),
+    Record(sd.all, np.all, TRUTH_CASES),
+    Record(sd.count_nonzero, np.count_nonzero, TRUTH_CASES[1:]),
+    Record(sd.var, np.var, SPREAD_CASES),
+    Record(sd.std, np.std, SPREAD_CASES[1:3]),
+    Record(
+        sd.prod,
+        np.prod,
+        [
+            Case(floats(2, 3, 5), axis=(0, 2), keepdims=True),
+            Case(np.float32([[2, 0, 3], [0, 0, 3]]), axis=1),
+            Case(ints(3, 4, dtype="uint8", low=1), axis=0),
+            Case(floats(0, 3), axis=0),
+        ],
+    ),
+    Record(
+        sd.logsumexp,
+        logsumexp,
+        [
+            Case(floats(3, 5), axis=-1, keepdims=True),
+            Case(np.float32([[1e3, 1e3], [-INF, -INF], [INF, 1], [NAN, 1]]), axis=1).values_only(),
+            Case(floats(0, 3), axis=0).values_only(),
+        ],
+    ),
+    Record(
+        sd.vector_norm,
+        np.linalg.vector_norm,
+        [
+            Case(floats(3, 5)),
+            Case(floats(3, 5), axis=0, ord=INF, keepdims=True),
+            Case(floats(3, 5), axis=-1, ord=0.5),
+        ],
+    ),
+    Record(sd.cumulative_sum, np.cumulative_sum, RUNNING_CASES),
+    Record(sd.cumulative_prod, np.cumulative_prod, RUNNING_CASES),
+    Record(sd.cumsum, np.cumsum, [Case(bools(2, 3)), Case(floats())]),
+    Record(sd.cumprod, np.cumprod, [Case(floats(2, 3, dtype="float16")).values_only()]),
+    Record(
+        sd.einsum,
+        np.einsum,
+        [einsum_case("...ij,...kj->k...i", (2, 1, 3, 4), (2, 5, 4)), einsum_case("iij", (3, 3, 2))],
+    ),
+    Record(sd.tensordot, np.tensordot, [Case(floats(2, 3, 4), floats(4, 5, 2), ([0, -1], [2, 0]))]),
+    Record(sd.vecdot, np.vecdot, [Case(floats(4, 1), floats(2, 4, 3), axis=-2)]),
+    Record(sd.dot, np.dot, [Case(ints(2, 3), ints(4, 3, 5))]),
+    Record(sd.outer, np.outer, [Case(floats(2, 2), floats(3))]),
+    Record(sd.trace, np.trace, [Case(floats(3, 4, 2), 1)]),
     Record(sd.sum, np.sum, reduction_cases(empty=True)),
     Record(sd.mean, np.mean, reduction_cases(empty=False)),
     Record(sd.max, np.max, reduction_cases(empty=False)),

@@ -1,0 +1,109 @@
+"""Reductions that are written in others. Those of float16 are worked out in float32."""
+
+import math
+from numbers import Real
+
+from sdgraph.base.dtypes import DType, accumulator, bool_
+from sdgraph.base.errors import ConfigError
+from sdgraph.base.shapes import Axes
+from sdgraph.graph.building import builder
+from sdgraph.graph.operands import as_variable, cast, promoted
+from sdgraph.graph.variable import Operand, Variable
+from sdgraph.ops.arithmetic import abs, maximum, square
+from sdgraph.ops.casting import stop_gradient
+from sdgraph.ops.comparison import isfinite, where
+from sdgraph.ops.exponential import exp, log, sqrt
+from sdgraph.ops.reductions import Supremum, mean, min, reduce_config, sum
+from sdgraph.ops.views import reshape
+
+__all__ = ["count_nonzero", "logsumexp", "std", "var", "vector_norm"]
+
+
+@builder
+def var(
+    x: Operand,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float = 0.0,
+) -> Variable:
+    """The squared deviations from the mean, summed, over their count less `correction`.
+
+    `ddof` is NumPy's name for `correction`.
+    """
+    if correction and ddof:
+        raise ConfigError("correction and ddof are the same thing; give only one")
+    x, dtype = _widened(x)
+    count = x.graph.literal(reduce_config(x, axis, keepdims).count(x.shape), x.dtype)
+    squares = sum(square(x - mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
+    return cast(squares / maximum(count - (correction or ddof), 0), dtype)
+
+
+@builder
+def std(
+    x: Operand,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float = 0.0,
+) -> Variable:
+    """The square root of `var`. Where it is 0, so is its gradient."""
+    x, dtype = _widened(x)
+    return cast(_root(var(x, axis, correction=correction, keepdims=keepdims, ddof=ddof), 2), dtype)
+
+
+@builder
+def logsumexp(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+    """`log(sum(exp(x)))`, with no overflow. Where it is `-inf`, its gradient is 0."""
+    x, dtype = _widened(x)
+    top = stop_gradient(Supremum(reduce_config(x, axis, True)).single(x))
+    shift = where(isfinite(top), top, 0)
+    total = sum(exp(x - shift), axis, keepdims=keepdims)
+    logarithm = where(total == 0, -math.inf, log(where(total == 0, 1, total)))
+    return cast(logarithm + reshape(shift, total.shape), dtype)
+
+
+@builder
+def vector_norm(
+    x: Operand, /, axis: Axes = None, *, keepdims: bool = False, ord: float = 2
+) -> Variable:
+    """The `ord`-norm over `axis`, for any real or infinite `ord`. At 0, its gradient is 0."""
+    if not isinstance(ord, Real) or math.isnan(ord):
+        raise ConfigError(f"ord must be a number, got {ord!r}")
+    x, dtype = _widened(x)
+    if ord == math.inf:
+        top = Supremum(reduce_config(x, axis, keepdims)).single(abs(x))
+        norm = maximum(top, 0)
+    elif ord == -math.inf:
+        norm = min(abs(x), axis, keepdims=keepdims)
+    elif ord == 0:
+        norm = count_nonzero(x, axis, keepdims=keepdims)
+    else:
+        # A power below 1 has no finite slope at 0, so a zero is kept away from it.
+        sizes = x if ord == 2 else abs(x)
+        powers = _root(sizes, 1 / ord) if 0 < ord < 1 else sizes**ord
+        norm = _root(sum(powers, axis, keepdims=keepdims), ord)
+    return cast(norm, dtype)
+
+
+@builder
+def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+    """How many elements over `axis` are true, or are not zero."""
+    return sum(cast(as_variable(x), bool_), axis, keepdims=keepdims)
+
+
+def _widened(x: Operand) -> tuple[Variable, DType]:
+    """`x` as the floats to compute in, and the dtype of the result."""
+    (x,) = promoted(x, floating=True)
+    return cast(x, accumulator(x.dtype)), x.dtype
+
+
+def _root(x: Variable, degree: float) -> Variable:
+    """A root whose gradient at 0 is 0, where the true one is infinite."""
+    safe = where(x == 0, 1, x)
+    root = sqrt(safe) if degree == 2 else safe ** (1 / degree)
+    return where(x == 0, 0 if degree > 0 else math.inf, root)
