@@ -219,22 +219,23 @@ class Code:
             self.line(f"if (status == 0u) {{ {line} }}" if tensor.guarded else line)
 
     def check(self, condition: str, number: int) -> None:
-        """Record the failure `number` in the status word, unless `condition` holds."""
+        """Record the failure `number`, unless `condition` holds or there has been a failure."""
         self._checks = True
         failure = self.index(setting(f"failure{number}", number))
-        self.line(f"if (!{condition}) {{ atomicMax(&status, u32({failure})); }}")
+        first = f"!{condition} && atomicLoad(&status) == 0u"
+        self.line(f"if ({first}) {{ atomicStore(&status, u32({failure})); }}")
 
     def finish(self, workgroups: Size, *, part: str = "", work: Size = 0) -> Launch:
         """The shader, to be run by `workgroups` workgroups. See `Launch` for the rest."""
         assert not (self._checks and self._guards), "updates must come after checks"
-        reads = [tensor for tensor, binding in self._bindings.items() if not binding.written]
-        writes = [tensor for tensor, binding in self._bindings.items() if binding.written]
-        reads += [STATUS] * self._guards
-        writes += [STATUS] * self._checks
-        header = [self._declaration(tensor, n) for n, tensor in enumerate(reads + writes)]
+        bound = [tensor for tensor in self._bindings for _ in range(tensor.segments.count)]
+        reads = [t for t in bound if not self._bindings[t].written] + [STATUS] * self._guards
+        writes = [t for t in bound if self._bindings[t].written] + [STATUS] * self._checks
+        bound = reads + writes
+        header = [self._declaration(tensor, bound.index(tensor)) for tensor in dict.fromkeys(bound)]
         if self._uniforms:
             fields = ", ".join(f"{name}: i32" for name in self._uniforms.values())
-            header.append(f"@group(0) @binding({len(header)}) var<uniform> sizes: Sizes;")
+            header.append(f"@group(0) @binding({len(bound)}) var<uniform> sizes: Sizes;")
             header.append(f"struct Sizes {{ {fields} }}")
         body = "\n\n".join(self._declarations)
         functions = library.used_by(body)
@@ -260,7 +261,8 @@ class Code:
     def _bind(self, tensor: Tensor, vector: bool) -> Binding:
         if tensor not in self._bindings:
             vector = vector and can_vectorise(tensor.dtype) and tensor.size % VECTOR == 0
-            self._bindings[tensor] = Binding(f"buffer{len(self._bindings)}", tensor.dtype, vector)
+            name = f"buffer{len(self._bindings)}"
+            self._bindings[tensor] = Binding(name, tensor.dtype, vector, tensor.segments)
         return self._bindings[tensor]
 
     def _atom(self, atom: Atom) -> str:

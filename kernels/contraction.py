@@ -19,10 +19,11 @@ from sdgraph.kernels.library import define
 from sdgraph.kernels.pointwise import vector_width
 from sdgraph.kernels.rows import Reduction, Rows, RowSchedule
 from sdgraph.kernels.scalars import Expr, wrap
-from sdgraph.kernels.tiling import DEPTH, Problem, Tiling, choose_tiling
+from sdgraph.kernels.tiling import DEPTH, Problem, Tiling, choose_tiling, other_tilings, split
 from sdgraph.kernels.values import Result, Tensor, Value
 
-#: What a symbolic size is taken to be when a tile is shaped, unless it is 1.
+#: What a symbolic size is taken to be when a tile is shaped, unless it is 1. So the tile, and with
+#: it the shader's text, seldom changes.
 _TYPICAL_SIZE = 64
 
 define("""
@@ -51,11 +52,15 @@ class Contraction(Kernel[Tiling]):
 
     def schedule(self, device: DeviceInfo, sizes: Sizes) -> Tiling:
         typical = {name: 1 if size == 1 else _TYPICAL_SIZE for name, size in sizes.items()}
-        return choose_tiling(
-            device,
-            Problem(*(max(evaluate(extent, typical), 1) for extent in self.extents)),
-            Problem(*(evaluate(extent, sizes) for extent in self.extents)),
-        )
+        tiling = choose_tiling(device, Problem(*(max(n, 1) for n in self._problem(typical))))
+        return split(tiling, device, self._problem(sizes))
+
+    def candidates(self, device: DeviceInfo, sizes: Sizes) -> list[Tiling]:
+        problem = self._problem(sizes)
+        return [split(tiling, device, problem) for tiling in other_tilings(device, problem)]
+
+    def _problem(self, sizes: Sizes) -> Problem:
+        return Problem(*(evaluate(extent, sizes) for extent in self.extents))
 
     def launches(self, schedule: Tiling) -> list[Launch]:
         if schedule.parts == 1:

@@ -36,8 +36,8 @@ class Launch:
     """One shader with its arguments, on symbolic sizes.
 
     Attributes:
-        reads, writes: the storage bindings, numbered in this order. A tensor in neither the
-            kernel's inputs nor its outputs is scratch memory.
+        reads, writes: the storage bindings, numbered in this order, with a tensor once for each
+            of its segments. One that is no input or output of the kernel is scratch memory.
         uniforms: the `i32` fields of one more binding, if there are any.
         workgroups: their number, which the planner folds into a grid; or the grid itself.
         part: what this launch does, if its kernel has several.
@@ -84,6 +84,10 @@ class Kernel(ABC, Generic[Schedule]):
     @abstractmethod
     def schedule(self, device: DeviceInfo, sizes: Sizes) -> Schedule:
         """Choose how to do the work. Few choices should differ in text, since each is compiled."""
+
+    def candidates(self, device: DeviceInfo, sizes: Sizes) -> Sequence[Schedule]:
+        """Other schedules that are valid for these sizes, for a tuner to try."""
+        return ()
 
     @abstractmethod
     def launches(self, schedule: Schedule) -> list[Launch]:

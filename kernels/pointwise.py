@@ -27,6 +27,12 @@ def default_workgroup_size(device: DeviceInfo) -> int:
     return device.workgroup_size or min(256, device.max_workgroup_size)
 
 
+def workgroup_sizes(device: DeviceInfo) -> list[int]:
+    """The workgroup sizes that are worth trying."""
+    sizes = [device.workgroup_size] if device.workgroup_size else [16, 64, 256, 1024]
+    return [size for size in sizes if size <= device.max_workgroup_size]
+
+
 @dataclass(eq=False)
 class Pointwise(Kernel[PointwiseSchedule]):
     """Stores arrays of `size` elements that are computed independently of one another."""
@@ -36,6 +42,11 @@ class Pointwise(Kernel[PointwiseSchedule]):
 
     def schedule(self, device: DeviceInfo, sizes: Sizes) -> PointwiseSchedule:
         return PointwiseSchedule(default_workgroup_size(device), vector_width(self.size))
+
+    def candidates(self, device: DeviceInfo, sizes: Sizes) -> list[PointwiseSchedule]:
+        return [
+            PointwiseSchedule(size, vector_width(self.size)) for size in workgroup_sizes(device)
+        ]
 
     def launches(self, schedule: PointwiseSchedule) -> list[Launch]:
         code = Code(schedule.workgroup_size, vectorise=schedule.width > 1)

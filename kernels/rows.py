@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 from sdgraph.base.device_info import DeviceInfo
@@ -22,7 +22,7 @@ from sdgraph.base.errors import LimitError
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import setting
 from sdgraph.kernels.kernel import MAX_ITERATIONS, Epilogue, Kernel, Launch
-from sdgraph.kernels.pointwise import vector_width
+from sdgraph.kernels.pointwise import vector_width, workgroup_sizes
 from sdgraph.kernels.scalars import Expr, Formula, apply_formula, wgsl_type, wrap
 from sdgraph.kernels.values import Result, Tensor, Value
 
@@ -117,6 +117,13 @@ class Rows(Kernel[RowSchedule]):
         if parts * len(self.reductions) // team + limit > MAX_ITERATIONS:
             raise LimitError(f"cannot reduce {row_length} elements at once; reduce in two steps")
         return RowSchedule(workgroup_size, team, along, across, parts=max(parts, 1))
+
+    def candidates(self, device: DeviceInfo, sizes: Sizes) -> list[RowSchedule]:
+        return [
+            self.schedule(replace(device, schedule=family, workgroup_size=size), sizes)
+            for family in ("gpu", "cpu")
+            for size in workgroup_sizes(device)
+        ]
 
     def launches(self, schedule: RowSchedule) -> list[Launch]:
         if schedule.parts == 1:

@@ -4,7 +4,7 @@ A bool or a uint8 takes a whole word, two float16 share one, and an int64 takes 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +38,14 @@ def from_stored(data: memoryview, shape: tuple[int, ...], dtype: DType) -> Array
     return np.frombuffer(data, stored_dtype(dtype), math.prod(shape)).astype(dtype).reshape(shape)
 
 
+@dataclass(frozen=True)
+class Segments:
+    """A buffer is bound as `count` ranges, each of `nbytes` but the last."""
+
+    count: int = 1
+    nbytes: int = 0
+
+
 @dataclass
 class Binding:
     """One buffer of a shader. A `vector` binding is an array of groups of four elements."""
@@ -45,49 +53,87 @@ class Binding:
     name: str
     dtype: DType
     vector: bool
+    segments: Segments
     written: bool = False
     #: Whether neighbouring invocations write the two halves of one word.
     atomic: bool = False
 
     def declaration(self, number: int) -> str:
-        """The line that declares it as binding `number`."""
-        if self.dtype == float16:
-            element = "vec2<u32>" if self.vector else "atomic<u32>" if self.atomic else "u32"
-        else:
-            element = "u32" if self.dtype == bool_ else wgsl_type(self.dtype)
-            element = f"vec4<{element}>" if self.vector else element
+        """The text that declares it, as binding `number` and one more for each further segment."""
+        item = f"atomic<{self._item}>" if self.atomic else self._item
         access = "read_write" if self.written else "read"
-        return f"@group(0) @binding({number}) var<storage, {access}> {self.name}: array<{element}>;"
+        names = [self.name, *(f"{self.name}_{n}" for n in range(1, self.segments.count))]
+        lines = [
+            f"@group(0) @binding({number + n}) var<storage, {access}> {name}: array<{item}>;"
+            for n, name in enumerate(names)
+        ]
+        return "\n".join(lines + self._accessors(names) if len(names) > 1 else lines)
 
     def read_vector(self, group: str) -> str:
         """The four elements of a group."""
         if self.dtype == float16:
-            return f"unpack_f16({self.name}[{group}])"
-        return f"{self.name}[{group}]" + (" != vec4(0u)" if self.dtype == bool_ else "")
+            return f"unpack_f16({self._get(group)})"
+        return self._get(group) + (" != vec4(0u)" if self.dtype == bool_ else "")
 
     def read(self, address: str) -> str:
         """One element."""
         if self.vector:
             return f"({self.read_vector(f'({address}) >> 2u')})[({address}) & 3]"
         if self.dtype == float16:
-            word = f"{self.name}[({address}) >> 1u]"
-            word = f"atomicLoad(&{word})" if self.atomic else word
-            return f"half_f16({word}, {address})"
-        return f"{self.name}[{address}]" + (" != 0u" if self.dtype == bool_ else "")
+            return f"half_f16({self._get(f'({address}) >> 1u')}, {address})"
+        return self._get(address) + (" != 0u" if self.dtype == bool_ else "")
 
     def write_vector(self, group: str, values: Sequence[str]) -> str:
         """The statement that writes the four elements of a group."""
         vector = f"vec4({', '.join(values)})"
         if self.dtype in (float16, bool_):
             vector = f"pack_f16({vector})" if self.dtype == float16 else f"vec4<u32>({vector})"
-        return f"{self.name}[{group}] = {vector};"
+        return self._put(group, vector)
 
     def write(self, address: str, value: str) -> str:
         """The statement that writes one element."""
         if self.dtype == float16:
-            word = f"&{self.name}[({address}) >> 1u]"
-            return f"atomicXor({word}, change_f16(atomicLoad({word}), {address}, {value}));"
-        return f"{self.name}[{address}] = {f'u32({value})' if self.dtype == bool_ else value};"
+            word = f"({address}) >> 1u"
+            return self._put(word, f"change_f16({self._get(word)}, {address}, {value})")
+        return self._put(address, f"u32({value})" if self.dtype == bool_ else value)
+
+    @property
+    def _item(self) -> str:
+        """The type of the array's items."""
+        if self.dtype == float16:
+            return "vec2<u32>" if self.vector else "u32"
+        element = "u32" if self.dtype == bool_ else wgsl_type(self.dtype)
+        return f"vec4<{element}>" if self.vector else element
+
+    def _get(self, item: str, segment: str | None = None) -> str:
+        if segment is None and self.segments.count > 1:
+            return f"get_{self.name}({item})"
+        place = f"{segment or self.name}[{item}]"
+        return f"atomicLoad(&{place})" if self.atomic else place
+
+    def _put(self, item: str, value: str, segment: str | None = None) -> str:
+        """For an atomic binding, `value` is the bits to flip."""
+        if segment is None and self.segments.count > 1:
+            return f"put_{self.name}({item}, {value});"
+        place = f"{segment or self.name}[{item}]"
+        return f"atomicXor(&{place}, {value});" if self.atomic else f"{place} = {value};"
+
+    def _accessors(self, names: list[str]) -> list[str]:
+        """The functions that find an item's segment."""
+        items = self.segments.nbytes // stored_bytes(VECTOR if self.vector else 1, self.dtype)
+
+        def function(signature: str, statement: Callable[[str, str], str]) -> str:
+            *first, last = (statement(f"i - {n * items}", name) for n, name in enumerate(names))
+            tests = (f"    if (i < {n * items}) {{ {s} }} else\n" for n, s in enumerate(first, 1))
+            return f"fn {signature} {{\n{''.join(tests)}    {{ {last} }}\n}}"
+
+        get = function(
+            f"get_{self.name}(i: i32) -> {self._item}", lambda i, n: f"return {self._get(i, n)};"
+        )
+        put = function(
+            f"put_{self.name}(i: i32, item: {self._item})", lambda i, n: self._put(i, "item", n)
+        )
+        return [get, put] if self.written else [get]
 
 
 def can_vectorise(dtype: DType) -> bool:

@@ -61,10 +61,24 @@ class Tiling:
         return tiles * self.team_rows * self.team_columns
 
 
-def choose_tiling(device: DeviceInfo, typical: Problem, actual: Problem) -> Tiling:
-    """Shape the tile for `typical` sizes, so that it seldom changes; split for `actual` ones."""
+def choose_tiling(device: DeviceInfo, problem: Problem) -> Tiling:
+    """The tile that the rules of the device's family give."""
+    return _for_gpu(device, problem) if device.schedule == "gpu" else _for_cpu(device, problem)
+
+
+def other_tilings(device: DeviceInfo, problem: Problem) -> list[Tiling]:
+    """A handful of tiles that win on some devices."""
+    if device.schedule == "cpu":
+        return _register_tilings(device, problem)[:4]
+    teams = [(4, 8, 8), (4, 16, 16), (8, 8, 8), (8, 8, 16), (8, 16, 16), (8, 8, 32), (16, 8, 16)]
+    staged = [Tiling(a * b, rows, 4, a, b, "workgroup") for rows, a, b in teams]
+    plain = [Tiling(device.workgroup_size or 64, *shape) for shape in ((1, 4), (4, 4), (8, 8))]
+    return [tiling for tiling in staged + plain if _fits(tiling, device)]
+
+
+def split(tiling: Tiling, device: DeviceInfo, actual: Problem) -> Tiling:
+    """`tiling`, with the reduced axis cut up if it is too long, or the tiles are too few."""
     gpu = device.schedule == "gpu"
-    tiling = _for_gpu(device, typical) if gpu else _for_cpu(device, typical)
     steps = -(-actual.length // 4)
     parts = -(-steps // _MAX_STEPS)
     idle = (1 << 15 if gpu else 128) // max(tiling.invocations(actual), 1)
@@ -83,15 +97,28 @@ def _for_gpu(device: DeviceInfo, problem: Problem) -> Tiling:
     if not device.workgroup_size:
         team_rows = min(team_rows, 32, max(_round_up(-(-problem.rows // rows)), 32 // team_columns))
     tiling = Tiling(team_rows * team_columns, rows, 4, team_rows, team_columns, "workgroup")
-    fits = sum(tiling.tile) * DEPTH * 16 <= device.max_workgroup_bytes
-    return tiling if fits else Tiling(size, rows, 4)
+    return tiling if _fits(tiling, device) else Tiling(size, rows, 4)
+
+
+def _fits(tiling: Tiling, device: DeviceInfo) -> bool:
+    staged = sum(tiling.tile) * DEPTH * 16 if tiling.sharing == "workgroup" else 0
+    return (
+        staged <= device.max_workgroup_bytes
+        and tiling.workgroup_size <= device.max_workgroup_size
+        and device.workgroup_size in (None, tiling.workgroup_size)
+    )
 
 
 def _for_cpu(device: DeviceInfo, problem: Problem) -> Tiling:
+    best = _register_tilings(device, problem)[0]
+    small = math.prod(problem) < _SMALL_WORK
+    return Tiling(best.workgroup_size, 1 if problem.rows == 1 else 4, 4) if small else best
+
+
+def _register_tilings(device: DeviceInfo, problem: Problem) -> list[Tiling]:
+    """The tiles for a software adapter, cheapest first."""
     lanes = device.subgroup_size
     size = device.workgroup_size or max(lanes, 8)
-    if math.prod(problem) < _SMALL_WORK:
-        return Tiling(size, 1 if problem.rows == 1 else 4, 4)
     shapes = [(1, 4), (1, 16), (4, 4), (4, 8), (8, 4), (4, 16), (16, 4), (8, 8), (8, 12)]
     candidates = [Tiling(size, rows, columns) for rows, columns in shapes]
     if 0 < lanes <= 16 and size % lanes == 0:
@@ -103,7 +130,7 @@ def _for_cpu(device: DeviceInfo, problem: Problem) -> Tiling:
         step = tiling.rows * tiling.columns + loads * _LOAD_COST + broadcasts * _BROADCAST_COST
         return step * tiling.invocations(problem)
 
-    return min(candidates, key=cost)
+    return sorted(candidates, key=cost)
 
 
 def _round_up(count: int) -> int:

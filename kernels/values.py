@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from sdgraph.base.dims import Size
@@ -16,6 +16,7 @@ from sdgraph.base.dtypes import DType
 from sdgraph.base.shapes import Shape, size_of
 from sdgraph.kernels.index import Index, broadcast_index, flatten, reshape_index
 from sdgraph.kernels.scalars import Expr
+from sdgraph.kernels.storage import Segments
 
 if TYPE_CHECKING:
     from sdgraph.kernels.code import Code
@@ -64,6 +65,7 @@ class Tensor(Value):
 
     name: str
     guarded: bool = False
+    segments: Segments = field(default_factory=Segments)
 
     def at(self, code: Code, index: Index) -> Expr:
         return code.load(self, flatten(index, self.shape))

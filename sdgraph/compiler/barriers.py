@@ -28,10 +28,10 @@ def hazard_graph(dispatches: Sequence[Dispatch | Loop]) -> networkx.DiGraph[int]
 
     for position, dispatch in enumerate(dispatches):
         graph.add_node(position)
-        for buffer in dispatch.needs:
+        for buffer in dict.fromkeys(dispatch.needs):
             conflict(writers[buffer], position, buffer, "read-after-write")
             readers[buffer].append(position)
-        for buffer in dispatch.writes:
+        for buffer in dict.fromkeys(dispatch.writes):
             conflict(readers[buffer], position, buffer, "write-after-read")
             if buffer.role != "status":
                 conflict(writers.pop(buffer, []), position, buffer, "write-after-write")

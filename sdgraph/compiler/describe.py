@@ -4,8 +4,9 @@ import zlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sdgraph.base.errors import UnsupportedError
+from sdgraph.base.errors import LimitError, UnsupportedError
 from sdgraph.base.shapes import ArrayType
+from sdgraph.base.tables import format_bytes
 from sdgraph.compiler.grouping import Group
 from sdgraph.compiler.inlining import Piece, underlying
 from sdgraph.graph.kinds import AnchorOp, CheckOp, EpilogueOp, InlineOp, ReductionOp
@@ -91,6 +92,12 @@ def _user_kernel(node: Node, tensors: Mapping[Variable, Tensor]) -> UserKernel:
             f"{node.op.name} has no shader, expression or expansion, so it runs only on NumPy\n"
             f"  at {node.location}"
         )
+    for variable in (*map(underlying, node.inputs), *node.outputs):
+        if tensors[variable].segments.count > 1:
+            raise LimitError(
+                f"the shader of {node.op.name} needs {variable} in one binding, which is more than "
+                f"the device's limit of {format_bytes(tensors[variable].segments.nbytes)}"
+            )
     return UserKernel(
         node.op.shader,
         [ArrayType(x.shape, x.dtype) for x in node.inputs],

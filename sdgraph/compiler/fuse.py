@@ -5,11 +5,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import DType, float64
 from sdgraph.base.errors import UnsupportedError
 from sdgraph.base.shapes import Shape
+from sdgraph.compiler.bindings import Bindings
 from sdgraph.compiler.describe import describe
 from sdgraph.compiler.grouping import Group, group_pieces
 from sdgraph.compiler.inlining import find_pieces, underlying
@@ -24,16 +24,27 @@ from sdgraph.kernels.loops import StoreRow
 from sdgraph.kernels.pointwise import Pointwise
 from sdgraph.kernels.values import Tensor, Value
 
+_KEPT_SCHEDULES = 16
+
 
 @dataclass(eq=False)
 class Task:
-    """A kernel with what a plan says of it. `printed` keeps its shaders for each schedule."""
+    """A kernel with what a plan says of it."""
 
     name: str
     phase: Phase
     kernel: Kernel[Any]
     outputs: Sequence[Tensor]
-    printed: dict[Hashable, list[Launch]] = field(default_factory=dict)
+    _printed: dict[Hashable, list[Launch]] = field(default_factory=dict)
+
+    def launches(self, schedule: Hashable) -> list[Launch]:
+        """The kernel's shaders, which are kept for a few schedules."""
+        found = self._printed.get(schedule)
+        if found is None:
+            if len(self._printed) >= _KEPT_SCHEDULES:
+                self._printed.clear()
+            found = self._printed[schedule] = self.kernel.launches(schedule)
+        return found
 
     def __str__(self) -> str:
         made = ", ".join(f"{tensor.name}{list(tensor.shape)}" for tensor in self.outputs)
@@ -97,28 +108,28 @@ class _StoreRow(AnchorOp):
         return StoreRow(inputs[0], inputs[1], outputs[0])
 
 
-def fuse(program: Program, device: DeviceInfo) -> Fused:
+def fuse(program: Program, bindings: Bindings) -> Fused:
     """Inline, group, order, and describe each group as a kernel."""
     _refuse_float64(program)
-    leaves = {x: Tensor(x.shape, x.dtype, x.name, x in program.updates) for x in program.leaves()}
-    tasks, outputs = _fuse(program, device, leaves, None)
+    leaves = {x: bindings.tensor(x, x in program.updates) for x in program.leaves()}
+    tasks, outputs = _fuse(program, bindings, leaves, None)
     largest = {output.size: node for node in program.all_nodes() for output in node.outputs}
     return Fused(tasks, leaves, outputs, largest)
 
 
 def _fuse(
-    program: Program, device: DeviceInfo, given: Mapping[Variable, Tensor], fixed: Phase | None
+    program: Program, bindings: Bindings, given: Mapping[Variable, Tensor], fixed: Phase | None
 ) -> tuple[list[Task | LoopTask], list[Tensor]]:
     """The tasks and the outputs' tensors. In a loop, every task has the `fixed` phase."""
     program = _with_copies(program)
     outputs = [underlying(output) for output in program.outputs]
     new_values = set(program.updates.values())
     results = {*outputs, *new_values}
-    groups = group_pieces(find_pieces(program, results, device), results, new_values, device)
+    groups = group_pieces(find_pieces(program, results, bindings), results, new_values, bindings)
     steps = order_groups(groups, program.updates)
 
     stored = results.union(*(group.inputs for group in groups))
-    tensors = {y: Tensor(y.shape, y.dtype, y.name) for group in groups for y in group.made}
+    tensors = {y: bindings.tensor(y) for group in groups for y in group.made}
     tensors.update(given)
     committed = {step.state for step in steps if isinstance(step, Commit)}
     tensors.update({y: tensors[x] for x, y in program.updates.items() if x not in committed})
@@ -133,7 +144,7 @@ def _fuse(
         phase = fixed or (own if new_values.isdisjoint(step.made) else "update")
         node = step.pieces[0].node
         if isinstance(node.op, Repeat):
-            tasks += _loop_tasks(node, node.op, tensors, device, phase)
+            tasks += _loop_tasks(node, node.op, tensors, bindings, phase)
         else:
             written = [tensors[value] for value in step.made if value in stored or step.anchors]
             tasks.append(Task(_name(step), phase, describe(step, tensors, stored), written))
@@ -145,7 +156,7 @@ def _copy_task(source: Tensor, target: Tensor, phase: Phase) -> Task:
 
 
 def _loop_tasks(
-    node: Node, op: Repeat, tensors: Mapping[Variable, Tensor], device: DeviceInfo, phase: Phase
+    node: Node, op: Repeat, tensors: Mapping[Variable, Tensor], bindings: Bindings, phase: Phase
 ) -> list[Task | LoopTask]:
     """Copies of the first values into the loop's outputs, and the loop, which updates those."""
     inputs = [tensors[underlying(x)] for x in node.inputs]
@@ -158,7 +169,9 @@ def _loop_tasks(
     held = [*outputs, *inputs[count:]]
     given = dict(zip([*op.carried, *rows, *op.fixed], held, strict=True))
     flag = None if op.flag is None else given[op.flag]
-    loop = LoopTask(node.origin, phase, _fuse(body, device, given, phase)[0], op.steps, flag, held)
+    loop = LoopTask(
+        node.origin, phase, _fuse(body, bindings, given, phase)[0], op.steps, flag, held
+    )
     return [*(_copy_task(inputs[n], outputs[n], phase) for n in range(count)), loop]
 
 

@@ -12,9 +12,9 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size
-from sdgraph.compiler.inlining import MAX_COST, Piece, buffers_besides_inputs
+from sdgraph.compiler.bindings import Bindings
+from sdgraph.compiler.inlining import MAX_COST, Piece
 from sdgraph.compiler.program import Repeat
 from sdgraph.graph.kinds import CheckOp, EpilogueOp, InlineOp, ReductionOp
 from sdgraph.graph.variable import Variable
@@ -65,7 +65,7 @@ def group_pieces(
     pieces: Sequence[Piece],
     results: Collection[Variable],
     new_values: Collection[Variable],
-    device: DeviceInfo,
+    bindings: Bindings,
 ) -> list[Group]:
     """Merge greedily, in order. `results` must be stored, and include the updates' `new_values`."""
     readers: defaultdict[Variable, list[Piece]] = defaultdict(list)
@@ -76,10 +76,10 @@ def group_pieces(
 
     def fits(group: Group) -> bool:
         inside = set(group.pieces)
-        unstored = sum(v not in results and inside.issuperset(readers[v]) for v in group.made)
-        buffers = len(group.inputs) + sum(buffers_besides_inputs(p.node) for p in group.pieces)
+        unstored = [v for v in group.made if v not in results and inside.issuperset(readers[v])]
+        own = sum(bindings.besides_inputs(piece.node) for piece in group.pieces)
         return (
-            buffers - unstored < device.max_storage_buffers  # one is kept for the status word
+            bindings.count(group.inputs) + own - bindings.count(unstored) <= bindings.room
             and sum(piece.cost for piece in group.pieces) <= _MAX_GROUP_COST
             and not (group.checks and any(value in new_values for value in group.made))
         )

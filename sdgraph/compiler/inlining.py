@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size
+from sdgraph.compiler.bindings import Bindings
 from sdgraph.compiler.program import Program
 from sdgraph.graph.kinds import AnchorOp, CheckOp, IndexMapOp, InlineOp, ReductionOp
 from sdgraph.graph.variable import Node, Variable
@@ -48,13 +48,16 @@ def underlying(variable: Variable) -> Variable:
     return variable
 
 
-def find_pieces(program: Program, stored: Collection[Variable], device: DeviceInfo) -> list[Piece]:
+def find_pieces(program: Program, stored: Collection[Variable], bindings: Bindings) -> list[Piece]:
     """The named values in order. They include `stored`, which must be in memory."""
     named = _worth_naming(program, stored)
     pieces: dict[Variable, Piece] = {}
 
     def inlined(node: Node) -> list[Variable]:
         return [x for x in node.inputs if x in pieces and x not in named]
+
+    def saving(x: Variable) -> int:
+        return bindings.count(pieces[x].reads) - bindings.count([x])
 
     def assemble(node: Node, position: int) -> Piece:
         reads: dict[Variable, Size | None] = {}
@@ -67,21 +70,16 @@ def find_pieces(program: Program, stored: Collection[Variable], device: DeviceIn
         return Piece(node, reads, 1 + sum(pieces[x].cost for x in inlined(node)), position)
 
     for position, node in enumerate(program.nodes):
-        room = device.max_storage_buffers - buffers_besides_inputs(node) - 1
+        room = bindings.room - bindings.besides_inputs(node)
         piece = assemble(node, position)
         while piece.cost > MAX_COST and inlined(node):
             named.add(max(inlined(node), key=lambda x: pieces[x].cost))
             piece = assemble(node, position)
-        while len(piece.reads) > room and any(len(pieces[x].reads) > 1 for x in inlined(node)):
-            named.add(max(inlined(node), key=lambda x: len(pieces[x].reads)))
+        while bindings.count(piece.reads) > room and any(saving(x) > 0 for x in inlined(node)):
+            named.add(max(inlined(node), key=saving))
             piece = assemble(node, position)
         pieces.update(dict.fromkeys(node.outputs, piece))
     return list(dict.fromkeys(piece for variable, piece in pieces.items() if variable in named))
-
-
-def buffers_besides_inputs(node: Node) -> int:
-    """The bindings that a node's outputs and scratch memory take."""
-    return len(node.outputs) + (node.op.scratch_buffers if isinstance(node.op, AnchorOp) else 0)
 
 
 def _repeat(node: Node, x: Variable) -> Size | None:

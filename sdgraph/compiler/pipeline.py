@@ -10,28 +10,39 @@ from sdgraph.compiler.buffers import assign_buffers, measure
 from sdgraph.compiler.expand import expand
 from sdgraph.compiler.fold import fold
 from sdgraph.compiler.fuse import Fused
+from sdgraph.compiler.nan_checks import check_for_nan
 from sdgraph.compiler.nest import nest
 from sdgraph.compiler.plan import Buffer, Dispatch, Loop, Plan, Step
 from sdgraph.compiler.program import Program
 from sdgraph.compiler.prune import prune
-from sdgraph.compiler.schedule import Scheduled, ScheduledLoop, Work, schedule, tensor_bytes
+from sdgraph.compiler.schedule import (
+    Choice,
+    Scheduled,
+    ScheduledLoop,
+    Work,
+    bound_ranges,
+    schedule,
+)
 from sdgraph.compiler.share import share
 from sdgraph.compiler.verify import verify_plan
 from sdgraph.kernels.values import Tensor
 
 
-def lower(program: Program, *, training: bool, for_numpy: bool = False) -> Program:
+def lower(
+    program: Program, *, training: bool, for_numpy: bool = False, check_nan: bool = False
+) -> Program:
     """The same program in primitives, with nothing computed twice or in vain."""
+    program = check_for_nan(program) if check_nan else program
     program = expand(program, for_numpy=for_numpy)
     program = fold(program, training=training)
     program = share(program)
-    program = nest(program, partial(lower, training=training, for_numpy=for_numpy))
-    return prune(program)
+    lower_body = partial(lower, training=training, for_numpy=for_numpy, check_nan=check_nan)
+    return prune(nest(program, lower_body))
 
 
-def make_plan(fused: Fused, device: DeviceInfo, sizes: Sizes) -> Plan:
+def make_plan(fused: Fused, device: DeviceInfo, sizes: Sizes, choose: Choice | None = None) -> Plan:
     """Schedule the kernels, assign buffers, place barriers, and verify the result."""
-    work = schedule(fused, device, sizes)
+    work = schedule(fused, device, sizes, choose)
     buffers = assign_buffers(fused, work, sizes)
     steps = _steps(work, buffers, sizes)
     verify_plan(steps)
@@ -46,6 +57,7 @@ def make_plan(fused: Fused, device: DeviceInfo, sizes: Sizes) -> Plan:
 def _steps(work: Work, buffers: Mapping[Tensor, Buffer], sizes: Sizes) -> list[Step]:
     def dispatch(item: Scheduled) -> Dispatch:
         task, launch = item.task, item.launch
+        offsets, nbytes = zip(*bound_ranges(launch, sizes), strict=True)
         return Dispatch(
             name=f"{task.name} ({launch.part})" if launch.part else task.name,
             phase=task.phase,
@@ -56,7 +68,8 @@ def _steps(work: Work, buffers: Mapping[Tensor, Buffer], sizes: Sizes) -> list[S
             workgroup_size=launch.workgroup_size,
             uniforms=tuple(evaluate(value, sizes) for value in launch.uniforms),
             gate=item.gate and (buffers[item.gate[0]], item.gate[1]),
-            binding_bytes=tuple(tensor_bytes(t, sizes) for t in launch.reads + launch.writes),
+            binding_bytes=nbytes,
+            binding_offsets=offsets,
             work=evaluate(launch.work, sizes),
         )
 

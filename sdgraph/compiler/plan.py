@@ -42,7 +42,8 @@ class Dispatch:
         phase: `"forward"`, `"backward"` or `"update"`.
         gate: in a branch or a while loop, the buffer and entry from which the device takes the
             workgroups: either `workgroups`, or none.
-        binding_bytes: how much of each buffer is bound.
+        binding_bytes, binding_offsets: the range of each buffer that is bound. A buffer that is
+            too large for one binding appears once for each of its segments.
         work: a rough count of arithmetic operations.
     """
 
@@ -56,6 +57,7 @@ class Dispatch:
     uniforms: tuple[int, ...] = ()
     gate: tuple[Buffer, int] | None = None
     binding_bytes: tuple[int, ...] = field(default=(), repr=False)
+    binding_offsets: tuple[int, ...] = field(default=(), repr=False)
     work: int = field(default=0, repr=False)
 
     def __str__(self) -> str:
@@ -191,4 +193,4 @@ class Plan:
 
 
 def _names(buffers: Sequence[Buffer]) -> str:
-    return ", ".join(map(repr, buffers))
+    return ", ".join(map(repr, dict.fromkeys(buffers)))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from sdgraph.base.device_info import DeviceInfo
@@ -18,8 +19,9 @@ from sdgraph.kernels.values import Tensor
 
 #: Shaders count elements with an `i32`, and round counts up to whole tiles.
 _MAX_ELEMENTS = (1 << 31) - (1 << 20)
-#: The schedules whose shaders a kernel keeps.
-_KEPT_SCHEDULES = 16
+
+#: Gives the schedule of a task for some sizes.
+Choice = Callable[[Task, Sizes], Hashable]
 
 
 @dataclass
@@ -54,71 +56,77 @@ def launches_in(work: Work) -> Iterator[Scheduled]:
             yield from launches_in([item.opening, *item.body] if item.opening else item.body)
 
 
-def schedule(fused: Fused, device: DeviceInfo, sizes: Sizes) -> Work:
-    """The launches that have anything to do."""
+def schedule(fused: Fused, device: DeviceInfo, sizes: Sizes, choose: Choice | None) -> Work:
+    """The launches that have anything to do. `choose` overrides the kernels' own rules."""
     for size, node in fused.largest.items():
         if evaluate(size, sizes) > _MAX_ELEMENTS:
             raise LimitError(
                 f"{node.origin} ranges over {evaluate(size, sizes):,} elements, but a kernel can "
                 f"index only {_MAX_ELEMENTS:,}; use a smaller batch\n  at {node.location}"
             )
-    return list(_schedule_all(fused.tasks, device, sizes, None))
+    return list(_Scheduler(device, sizes, choose).all(fused.tasks, None))
 
 
 def tensor_bytes(tensor: Tensor, sizes: Sizes) -> int:
-    """The bytes of a tensor's binding, which WebGPU does not allow to be empty."""
+    """The bytes of a tensor's buffer, which WebGPU does not allow to be empty."""
     return stored_bytes(evaluate(tensor.size, sizes), tensor.dtype) or 16
 
 
-def _schedule_all(
-    tasks: Sequence[Task | LoopTask], device: DeviceInfo, sizes: Sizes, gate: Tensor | None
-) -> Iterator[Scheduled | ScheduledLoop]:
-    for task in tasks:
-        if isinstance(task, Task):
-            yield from _schedule_task(task, device, sizes)
-        elif task.steps is None or evaluate(task.steps, sizes):
-            yield _schedule_loop(task, device, sizes, gate)
+def bound_ranges(launch: Launch, sizes: Sizes) -> Iterator[tuple[int, int]]:
+    """The offset and the bytes of each storage binding."""
+    seen: Counter[Tensor] = Counter()
+    for tensor in launch.reads + launch.writes:
+        step = tensor.segments.nbytes
+        rest = tensor_bytes(tensor, sizes) - seen[tensor] * step
+        yield seen[tensor] * step, min(rest, step or rest)
+        seen[tensor] += 1
 
 
-def _schedule_loop(
-    task: LoopTask, device: DeviceInfo, sizes: Sizes, outer: Tensor | None
-) -> ScheduledLoop:
-    """A gate governs the launches that no inner gate does. Gates themselves always run."""
-    count = None if task.steps is None else evaluate(task.steps, sizes)
-    if task.flag is None:
-        return ScheduledLoop(
-            task, list(_schedule_all(task.body, device, sizes, outer)), count, None
-        )
-    gate = Tensor((), int32, "gate")
-    body = list(_schedule_all(task.body, device, sizes, gate))
-    governed = [x for x in launches_in(body) if x.gate is None and isinstance(x.task, Task)]
-    if len(governed) >= MAX_GATE_ENTRIES:
-        raise LimitError(
-            f"the body of a cond or a while_loop may have {MAX_GATE_ENTRIES - 1} dispatches, "
-            f"but one has {len(governed)}"
-        )
-    gate.shape = (len(governed) + 1, GATE_ENTRY)
-    for entry, item in enumerate(governed, 1):
-        item.gate = gate, entry
-    conditions, grids = [task.flag, *([outer] if outer else [])], [x.grid for x in governed]
-    opening = gate_launch(conditions, gate, grids, device.workgroup_size or 32)
-    return ScheduledLoop(task, body, count, Scheduled(task, opening, (1, 1, 1)))
+@dataclass
+class _Scheduler:
+    device: DeviceInfo
+    sizes: Sizes
+    choose: Choice | None
 
+    def all(
+        self, tasks: Sequence[Task | LoopTask], gate: Tensor | None
+    ) -> Iterator[Scheduled | ScheduledLoop]:
+        for task in tasks:
+            if isinstance(task, Task):
+                yield from self.task(task)
+            elif task.steps is None or evaluate(task.steps, self.sizes):
+                yield self.loop(task, gate)
 
-def _schedule_task(task: Task, device: DeviceInfo, sizes: Sizes) -> Iterator[Scheduled]:
-    if not any(evaluate(tensor.size, sizes) for tensor in task.outputs):
-        return
-    chosen = task.kernel.schedule(device, sizes)
-    launches = task.printed.get(chosen)
-    if launches is None:
-        if len(task.printed) >= _KEPT_SCHEDULES:
-            task.printed.clear()
-        launches = task.printed[chosen] = task.kernel.launches(chosen)
-    for launch in launches:
-        grid = _grid(launch, device, sizes)
-        _check_limits(task.name, launch, grid, device, sizes)
-        if all(grid):
-            yield Scheduled(task, launch, grid)
+    def task(self, task: Task) -> Iterator[Scheduled]:
+        device, sizes = self.device, self.sizes
+        if not any(evaluate(tensor.size, sizes) for tensor in task.outputs):
+            return
+        chosen = self.choose(task, sizes) if self.choose else task.kernel.schedule(device, sizes)
+        for launch in task.launches(chosen):
+            grid = _grid(launch, device, sizes)
+            _check_limits(task.name, launch, grid, device, sizes)
+            if all(grid):
+                yield Scheduled(task, launch, grid)
+
+    def loop(self, task: LoopTask, outer: Tensor | None) -> ScheduledLoop:
+        """A gate governs the launches that no inner gate does. Gates themselves always run."""
+        count = None if task.steps is None else evaluate(task.steps, self.sizes)
+        if task.flag is None:
+            return ScheduledLoop(task, list(self.all(task.body, outer)), count, None)
+        gate = Tensor((), int32, "gate")
+        body = list(self.all(task.body, gate))
+        governed = [x for x in launches_in(body) if x.gate is None and isinstance(x.task, Task)]
+        if len(governed) >= MAX_GATE_ENTRIES:
+            raise LimitError(
+                f"the body of a cond or a while_loop may have {MAX_GATE_ENTRIES - 1} dispatches, "
+                f"but one has {len(governed)}"
+            )
+        gate.shape = (len(governed) + 1, GATE_ENTRY)
+        for entry, item in enumerate(governed, 1):
+            item.gate = gate, entry
+        conditions, grids = [task.flag, *([outer] if outer else [])], [x.grid for x in governed]
+        opening = gate_launch(conditions, gate, grids, self.device.workgroup_size or 32)
+        return ScheduledLoop(task, body, count, Scheduled(task, opening, (1, 1, 1)))
 
 
 def _grid(launch: Launch, device: DeviceInfo, sizes: Sizes) -> tuple[int, int, int]:
@@ -135,17 +143,18 @@ def _check_limits(
     tensors = launch.reads + launch.writes
     if len(tensors) > device.max_storage_buffers:
         raise LimitError(
-            f"{name} needs {len(tensors)} buffers in one shader, but {device.name} allows "
-            f"{device.max_storage_buffers}"
+            f"{name} needs {len(tensors)} bindings in one shader, but {device.name} allows "
+            f"{device.max_storage_buffers}, each of at most "
+            f"{format_bytes(device.max_binding_bytes)}"
         )
     if max(grid) > device.max_workgroups:
         raise LimitError(
             f"{name} needs {grid} workgroups, but {device.name} allows {device.max_workgroups} "
             "along each axis"
         )
-    for tensor in tensors:
-        if tensor_bytes(tensor, sizes) > device.max_binding_bytes:
+    for tensor, (_, nbytes) in zip(tensors, bound_ranges(launch, sizes), strict=True):
+        if nbytes > device.max_binding_bytes:
             raise LimitError(
-                f"{name} needs {tensor.name!r}, of {format_bytes(tensor_bytes(tensor, sizes))}, in "
-                f"one binding, but {device.name} allows {format_bytes(device.max_binding_bytes)}"
+                f"{name} needs {tensor.name!r}, of {format_bytes(nbytes)}, in one binding, but "
+                f"{device.name} allows {format_bytes(device.max_binding_bytes)}"
             )

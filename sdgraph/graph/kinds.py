@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from sdgraph.base.dims import Size
-from sdgraph.base.dtypes import DType, bool_, common_dtype
+from sdgraph.base.dtypes import Array, DType, bool_, common_dtype, require_dtype
 from sdgraph.base.errors import Error
 from sdgraph.base.shapes import ArrayType, Shape, broadcast_shapes, size_of
 from sdgraph.graph.op import Op, Variables, register_op
@@ -111,6 +113,16 @@ class CheckOp(ElementwiseOp):
     def failure(self) -> Error:
         """The error to raise."""
         raise NotImplementedError
+
+    def infer_dtypes(self, x: DType, condition: DType) -> Sequence[DType]:
+        require_dtype(condition, (bool_,), "the condition's dtype")
+        return [x]
+
+    def expression(self, x: str, condition: str) -> str:
+        return x
+
+    def reference(self, x: Array, condition: Array) -> Sequence[Array]:
+        return np.broadcast_arrays(x, condition)[:1]
 
 
 class AnchorOp(PrimitiveOp):

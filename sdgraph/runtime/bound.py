@@ -119,7 +119,7 @@ class BoundPlan:
         accesses: list[Access] = ["read-only-storage" for _ in step.reads]
         accesses += ["storage" for _ in step.writes]
         handles = [self.handles[buffer] for buffer in step.reads + step.writes]
-        bindings = list(map(Binding, handles, step.binding_bytes))
+        bindings = list(map(Binding, handles, step.binding_bytes, step.binding_offsets))
         if step.uniforms:
             accesses.append("uniform")
             bindings.append(self._uniforms[step.uniforms])

@@ -18,11 +18,13 @@ from sdgraph.base.dtypes import DType, as_dtype, float64, to_array
 from sdgraph.base.errors import ConfigError, DeviceError, ShapeError, UnsupportedError
 from sdgraph.base.location import user_location
 from sdgraph.base.shapes import as_shape, static
+from sdgraph.compiler.schedule import Choice
 from sdgraph.kernels.storage import stored_bytes, to_stored
 from sdgraph.runtime import adapters
 from sdgraph.runtime.arrays import DeviceArray
 from sdgraph.runtime.commands import Stored
 from sdgraph.runtime.gpu import Gpu, Stats
+from sdgraph.runtime.tuning import Tuner
 
 
 class Device:
@@ -34,6 +36,8 @@ class Device:
         schedule: `"gpu"` or `"cpu"`, the family of kernels. By default it follows the adapter.
         workgroup_size: the invocations of every generated workgroup.
         limits: `"portable"` imposes WebGPU's default limits, and uses no optional feature.
+        tune: try several schedules for each large kernel, and keep the fastest on disk.
+        check_nan: for debugging: the first op that gives a NaN fails the run, and is named.
 
     Attributes:
         name: the adapter, its back end and its driver.
@@ -44,6 +48,8 @@ class Device:
     _opening: ClassVar[threading.RLock] = threading.RLock()
     name: str
     info: DeviceInfo
+    check_nan: bool
+    choose_schedule: Choice | None
     _gpu: Gpu | None
 
     def __new__(
@@ -53,16 +59,21 @@ class Device:
         schedule: str | None = None,
         workgroup_size: int | None = None,
         limits: str | None = None,
+        tune: bool = False,
+        check_nan: bool = False,
     ) -> Self:
         if limits not in (None, "portable"):
             raise ConfigError(f"limits must be None or 'portable', got {limits!r}")
         DeviceInfo(schedule=schedule or "gpu")
         with cls._opening:
             target = _resolve(spec)
-            key = (id(target), schedule, workgroup_size, limits)
+            key = (id(target), schedule, workgroup_size, limits, bool(tune), bool(check_nan))
             if key not in cls._open:
                 self = super().__new__(cls)
                 self._connect(target, schedule, workgroup_size, limits == "portable")
+                tuned = tune and self._gpu is not None
+                self.choose_schedule = Tuner(self.gpu, self.info).choose if tuned else None
+                self.check_nan = bool(check_nan)
                 cls._open[key] = self
             device: Self = cls._open[key]
             return device

@@ -60,7 +60,7 @@ class Executor:
         self.training = bool(training)
         self._program = select(self.graph, self._outputs.variables, values)
         self._spec = device
-        self._planners: dict[DeviceInfo, Planner] = {}
+        self._planners: dict[DeviceInfo | None, Planner] = {}
 
     @cached_property
     def device(self) -> Device:
@@ -72,7 +72,7 @@ class Executor:
         """The program, compiled for the device."""
         if self.device.is_numpy:
             return NumpyRunner(self._program, self.training, self.device)
-        return GpuRunner(self._planner(self.device.info), self.device)
+        return GpuRunner(self._planner(None), self.device)
 
     def run(self, feeds: Feeds | None = None, *, fetch: bool = True, repeat: int = 1) -> Any:
         """Run once, and return NumPy arrays in the form of `outputs`.
@@ -99,8 +99,9 @@ class Executor:
             raise ConfigError(
                 f"target must be an sd.DeviceInfo, such as device.info, got {target!r}"
             )
-        planner = self._planner(target or self.device.info)
-        return planner.plan(planner.signature.sizes(planner.signature.shapes(feeds)))
+        planner = self._planner(target)
+        sizes = planner.signature.sizes(planner.signature.shapes(feeds))
+        return planner.plan(sizes, None if target else self.device.choose_schedule)
 
     def profile(self, feeds: Feeds | None = None, *, rounds: int = 3) -> Profile:
         """The time of each dispatch: the least over `rounds` runs. No value is changed."""
@@ -110,10 +111,11 @@ class Executor:
             raise DeviceError("the NumPy device has no dispatches to time; use device='wgpu'")
         return self.runner.profile(feeds, rounds)
 
-    def _planner(self, info: DeviceInfo) -> Planner:
-        if info not in self._planners:
-            self._planners[info] = Planner(self._program, self.training, info)
-        return self._planners[info]
+    def _planner(self, target: DeviceInfo | None) -> Planner:
+        if target not in self._planners:
+            info, check_nan = target or self.device.info, not target and self.device.check_nan
+            self._planners[target] = Planner(self._program, self.training, info, check_nan)
+        return self._planners[target]
 
 
 def run(

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Hashable
 from contextlib import nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +16,13 @@ from sdgraph.base.dims import Sizes
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import LimitError, UnsupportedError
 from sdgraph.base.shapes import evaluate_shape
+from sdgraph.compiler.bindings import Bindings, extents_of
 from sdgraph.compiler.describe import failure_number
 from sdgraph.compiler.fuse import fuse
 from sdgraph.compiler.pipeline import lower, make_plan
 from sdgraph.compiler.plan import Plan
 from sdgraph.compiler.program import Program
+from sdgraph.compiler.schedule import Choice
 from sdgraph.graph.kinds import CheckOp
 from sdgraph.kernels.storage import to_stored
 from sdgraph.runtime.arrays import DeviceArray
@@ -37,16 +39,23 @@ _KEPT_PLANS = 16
 
 
 class Planner:
-    """A program fused for a kind of device, which makes a plan for any sizes."""
+    """A program lowered for a kind of device, which makes a plan for any sizes.
 
-    def __init__(self, declared: Program, training: bool, info: DeviceInfo) -> None:
-        self.program = lower(declared, training=training)
+    It is fused once, and again only for sizes at which a tensor outgrows a binding.
+    """
+
+    def __init__(
+        self, declared: Program, training: bool, info: DeviceInfo, check_nan: bool = False
+    ) -> None:
+        self.program = lower(declared, training=training, check_nan=check_nan)
         self.signature = Signature(declared, self.program)
-        self._info, self._fused = info, fuse(self.program, info)
+        self._info, self._extents = info, extents_of(self.program)
+        self._fuse = lru_cache(_KEPT_PLANS)(partial(fuse, self.program))
 
-    def plan(self, sizes: Sizes) -> Plan:
+    def plan(self, sizes: Sizes, choose: Choice | None = None) -> Plan:
         """The plan for the values of the symbols."""
-        return make_plan(self._fused, self._info, sizes)
+        fused = self._fuse(Bindings.of(self._info, self._extents, sizes))
+        return make_plan(fused, self._info, sizes, choose)
 
 
 class Ready(NamedTuple):
@@ -161,7 +170,7 @@ class GpuRunner:
     def _bind(self, fed: Fed) -> Ready:
         program = self.planner.program
         sizes = self.planner.signature.sizes({x: data.shape for x, data in fed.items()})
-        plan = self.planner.plan(sizes)
+        plan = self.planner.plan(sizes, self._device.choose_schedule)
         if len(self._ready) >= _KEPT_PLANS:
             del self._ready[next(iter(self._ready))]
         try:
@@ -183,7 +192,9 @@ class NumpyRunner:
 
     def __init__(self, declared: Program, training: bool, device: Device) -> None:
         self._device = device
-        self._program = lower(declared, training=training, for_numpy=True)
+        self._program = lower(
+            declared, training=training, for_numpy=True, check_nan=device.check_nan
+        )
         self._signature = Signature(declared, self._program)
 
     def run(self, feeds: Feeds | None, fetch: bool, repeat: int) -> list[Array] | list[DeviceArray]:
