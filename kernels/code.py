@@ -196,7 +196,7 @@ class Code:
 
     def reload(self, tensor: Tensor, address: Size) -> Expr:
         """An element of a tensor that this shader also writes, as it is here and now."""
-        self.will_store(tensor, 1)
+        assert self._bindings[tensor].written, "will_store must come first"
         return self.snapshot(self._bindings[tensor].read(self.index(address)), tensor.dtype)
 
     def will_store(self, tensor: Tensor, width: int) -> None:
