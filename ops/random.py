@@ -41,6 +41,7 @@ from sdgraph.ops.checks import Check, CheckConfig
 from sdgraph.ops.exponential import log, log1p, sqrt
 from sdgraph.ops.random_bits import RandomBits, set_rank
 from sdgraph.ops.reductions import argmax
+from sdgraph.ops.trigonometry import cos
 from sdgraph.ops.views import ShapeConfig, broadcast_to
 
 __all__ = [
@@ -182,17 +183,8 @@ def normal(
     _require_order(0, std, f"std must be at least 0, got {std}")
     sampler = _Sampler(shape, dtype, graph, mean, std)
     angle = (sampler.fraction(sampler.wide) - 0.5) * (2 * np.pi)
-    standard = sqrt(2 * sampler.exponential()) * _Cosine().single(angle)
+    standard = sqrt(2 * sampler.exponential()) * cos(angle)
     return cast(sampler.parameter(mean) + sampler.parameter(std) * standard, sampler.dtype)
-
-
-@register_op("random_cosine")
-class _Cosine(ElementwiseOp):
-    def expression(self, x: str) -> str:
-        return f"cos({x})"
-
-    def reference(self, x: Array) -> Sequence[Array]:
-        return [np.cos(x)]
 
 
 @builder
