@@ -112,12 +112,25 @@ class RandomBits(Op):
         return [StreamBits(config).single(run_key(graph))]
 
 
+@register_op("random_key")
+class RunKey(Op):
+    """The key of this run, on this rank, in this iteration of the loops around it.
+
+    It is an op of its own because only the compiler knows the loop indices, and a gradient expands
+    the random ops long before that.
+    """
+
+    def expand(self) -> Variables:
+        graph = graph_of()
+        key = graph.literal(np.uint64(graph.seed).view(int64), int64)
+        for part in (*_states(graph), *recording_of(graph).loop_indices):
+            key = Threefry().single(key, cast(part, int64))
+        return [key]
+
+
 def run_key(graph: Graph) -> Variable:
-    """The key of this run, on this rank, in this iteration of the loops that are being built."""
-    key = graph.literal(np.uint64(graph.seed).view(int64), int64)
-    for part in (*_states(graph), *recording_of(graph).loop_indices):
-        key = Threefry().single(key, cast(part, int64))
-    return key
+    """The key from which a random op's expansion draws."""
+    return graph.add_node(RunKey(), ()).outputs[0]
 
 
 def set_rank(graph: Graph, rank: int) -> None:

@@ -38,8 +38,8 @@ from sdgraph.ops.arithmetic import maximum, minimum
 from sdgraph.ops.checks import checked_positions
 from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
-from sdgraph.ops.gather import take
 from sdgraph.ops.joining import stack
+from sdgraph.ops.lookups import take
 from sdgraph.ops.nn.attention import attention
 from sdgraph.ops.nn.dropout import dropout
 from sdgraph.ops.nn.multi_head_config import AttentionConfig
@@ -219,23 +219,23 @@ def _ordered(x: Variable, layout: str, name: str) -> Variable:
     return x if "M" in layout else expand_dims(x, 1)
 
 
-def _steps(x: Variable, limit: Size, name: str) -> Variable:
-    """Counts of steps as int32s. Those beyond either end of a sequence mean that end."""
+def _steps(x: Variable, name: str) -> Variable:
+    """Counts of steps as int32s. One that does not fit is beyond an end of any sequence."""
     require_dtype(x.dtype, INTEGERS, f"the dtype of {name}")
     if promote(x.dtype, int32) != int32:
-        x = minimum(maximum(x, 0), limit)
+        x = minimum(maximum(x, 0), np.iinfo(int32).max)
     return cast(x, int32)
 
 
 def _lengths(lengths: Variable, sequence: Shape, beams: Size, name: str) -> Variable:
     """Lengths that broadcast against a sequence. They have one beam, its own, or all `beams`."""
-    batch, own_beams, steps, _ = sequence
+    batch, own_beams, *_ = sequence
     if lengths.ndim not in (1, 2):
         raise ShapeError(f"{name} must have shape (batch,) or (batch, beam), got {lengths.shape}")
     given = lengths.shape[1] if lengths.ndim == 2 else 1
     own = (batch, given if given in (1, beams) else own_beams)
     require_shape(lengths.shape, own[: lengths.ndim], name)
-    return reshape(_steps(lengths, steps, name), (*own, 1, 1))
+    return reshape(_steps(lengths, name), (*own, 1, 1))
 
 
 def _windows(options: _Options, steps: Size, keys: Size) -> Variable | None:
@@ -248,7 +248,7 @@ def _windows(options: _Options, steps: Size, keys: Size) -> Variable | None:
     for (name, side), default in zip(given.items(), (0, keys), strict=True):
         side = graph.literal(default, int32, (steps,)) if side is None else side
         require_shape(side.shape, (steps,), f"{name}, with an entry for each query step,")
-        sides.append(_steps(side, keys, name))
+        sides.append(_steps(side, name))
     return stack(sides, axis=1)
 
 
