@@ -10,6 +10,13 @@ import sdgraph as sd
 os.environ["SDGRAPH_DEVICE"] = "wgpu"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _on_the_intended_adapter():
+    """CI names the back end of each run, so that one adapter cannot stand in for another."""
+    if backend := os.environ.get("SDGRAPH_TEST_BACKEND"):
+        assert backend in sd.Device("wgpu").name
+
+
 @pytest.fixture(params=["cpu", "gpu"])
 def device(request):
     """The wgpu adapter, with each family of schedules."""

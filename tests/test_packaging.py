@@ -1,0 +1,43 @@
+"""The package as users get it: from a wheel and from a git URL, outside the checkout."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.test_layering import ROOT, SOURCES
+
+# Building needs the package index, for setuptools.
+pytestmark = pytest.mark.peers
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def pip(*arguments):
+    return run(sys.executable, "-m", "pip", *arguments, "--no-deps")
+
+
+def run_installed(target, *arguments):
+    environment = os.environ | {"PYTHONPATH": str(target)}
+    return run(sys.executable, *arguments, cwd=target.parent, env=environment)
+
+
+def test_a_wheel_from_a_git_url_has_every_module_and_runs_the_example(tmp_path):
+    pip("wheel", f"git+file://{ROOT}", "--wheel-dir", tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    tracked = set(run("git", "ls-tree", "-r", "--name-only", "HEAD", cwd=ROOT).splitlines())
+    sources = {source.as_posix() for source in SOURCES} & tracked
+    expected = {"sdgraph/" + name.removeprefix("sdgraph/") for name in sources}
+    assert expected | {"sdgraph/py.typed"} <= set(zipfile.ZipFile(wheel).namelist())
+
+    target = tmp_path / "installed"
+    pip("install", wheel, "--target", target)
+    where = run_installed(target, "-c", "import sdgraph.kernels as k; print(k.__file__)")
+    assert where.startswith(str(target))
+    assert "accuracy" in run_installed(target, ROOT / "examples" / "digits.py")
