@@ -185,7 +185,8 @@ class Code:
 
     def load(self, tensor: Tensor, address: Size) -> Expr:
         """An element of a tensor that no earlier statement of this shader has written."""
-        if tensor.size == 0:
+        # A load that is masked off may be out of range, but WGSL refuses a negative constant.
+        if tensor.size == 0 or (isinstance(address, int) and address < 0):
             return self.zero(tensor.dtype)
         lane = address % VECTOR if self._vectorise else None
         binding = self._bind(tensor, vector=isinstance(lane, int))
