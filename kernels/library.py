@@ -54,8 +54,9 @@ define("""
     // The value of x, which the driver cannot tell to be x. It would fold x - x to 0, even for NaN.
     fn disguise(x: f32) -> f32 { return opaque(bitcast<u32>(x)); }
 
+    // Not by merging the bits under a mask, which Mesa 22.3 sometimes miscompiles for AVX-512.
     fn copy_sign(magnitude: f32, sign: f32) -> f32 {
-        return bitcast<f32>(magnitude_bits(magnitude) | (bitcast<u32>(sign) & 0x80000000u));
+        return select(abs(magnitude), -abs(magnitude), sign_bit(sign));
     }
 
     // For b > 0. Some drivers divide negative numbers wrongly, so none is divided.
