@@ -5,6 +5,7 @@ raises, unless the later call has `reuse=True`, which shares the earlier call's 
 """
 
 from sdgraph.base.exports import star_exports
+from sdgraph.layers.attention import *
 from sdgraph.layers.convolution import *
 from sdgraph.layers.linear import *
 from sdgraph.layers.normalization import *
