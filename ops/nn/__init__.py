@@ -5,8 +5,13 @@ from sdgraph.ops.nn.attention import *
 from sdgraph.ops.nn.convolution import *
 from sdgraph.ops.nn.convolution_variants import *
 from sdgraph.ops.nn.dropout import *
+from sdgraph.ops.nn.gates import *
 from sdgraph.ops.nn.linear import *
 from sdgraph.ops.nn.multi_head import *
 from sdgraph.ops.nn.normalization import *
 from sdgraph.ops.nn.pooling import *
+from sdgraph.ops.nn.recurrent import *
+from sdgraph.ops.nn.resampling import *
 from sdgraph.ops.nn.softmax import *
+from sdgraph.ops.nn.stochastic import *
+from sdgraph.ops.nn.vectors import *

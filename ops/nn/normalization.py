@@ -1,21 +1,48 @@
 """Normalisation. Statistics are taken in at least float32, and the variance around the mean."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sdgraph.base.dtypes import accumulator
-from sdgraph.base.shapes import Axes, as_axes, as_axis, require_shape, size_of
+import numpy as np
+
+from sdgraph.base.dtypes import accumulator, bool_
+from sdgraph.base.errors import ConfigError, ShapeError
+from sdgraph.base.shapes import Axes, as_axes, as_axis, require_equal, require_shape, size_of
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
-from sdgraph.graph.operands import as_variable, cast, promoted
+from sdgraph.graph.operands import as_variable, as_variables, cast, literal_of, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.arithmetic import square
 from sdgraph.ops.comparison import where
 from sdgraph.ops.exponential import rsqrt
-from sdgraph.ops.reductions import mean
+from sdgraph.ops.reductions import mean, sum
 from sdgraph.ops.views import reshape
 
-__all__ = ["batch_norm", "layer_norm"]
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
+
+
+def widened(x: Variable) -> Variable:
+    """`x` as a float of at least 32 bits."""
+    (x,) = promoted(x, floating=True)
+    return cast(x, accumulator(x.dtype))
+
+
+def along(x: Variable, axes: Sequence[int], operand: Operand, what: str) -> Variable:
+    """An operand that has the sizes of `axes`, shaped to broadcast against `x`."""
+    variable = as_variables(x, operand)[1]
+    require_shape(variable.shape, tuple(x.shape[axis] for axis in axes), what)
+    return reshape(variable, [n if axis in axes else 1 for axis, n in enumerate(x.shape)])
+
+
+def scale_and_shift(
+    x: Variable, axes: Sequence[int], weight: Operand | None, bias: Operand | None
+) -> Variable:
+    """`x * weight + bias`, where both have the sizes of `axes`, and either may be None."""
+    scaled = x if weight is None else x * along(x, axes, weight, "the weight")
+    return scaled if bias is None else scaled + along(x, axes, bias, "the bias")
 
 
 @dataclass(frozen=True)
@@ -28,52 +55,97 @@ class StandardizeConfig(Config):
         self.require("eps", self.eps >= 0, "at least 0")
 
 
-@register_op("standardize")
-class Standardize(Op):
-    """Zero mean and unit variance over some axes."""
-
+class _Normalizing(Op):
     config: StandardizeConfig
 
     def prepare(self, *inputs: Operand) -> Variables:
         return promoted(*inputs, floating=True)
 
-    def expand(self, x: Variable) -> Variables:
-        centred, scale = self._statistics(x)
-        return [cast(centred * scale, x.dtype)]
-
-    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
-        scale = self._statistics(inputs[0])[1]
-        y, g = cast(outputs[0], scale.dtype), cast(cotangents[0], scale.dtype)
-        return [scale * (g - self._mean(g) - y * self._mean(g * y))]
-
-    def _mean(self, x: Variable) -> Variable:
+    def mean(self, x: Variable) -> Variable:
         return mean(x, self.config.axes, keepdims=True)
 
-    def _statistics(self, x: Variable) -> tuple[Variable, Variable]:
-        x = cast(x, accumulator(x.dtype))
-        centred = x - self._mean(x)
-        return centred, rsqrt(self._mean(square(centred)) + self.config.eps)
+    def moments(self, x: Variable) -> tuple[Variable, Variable]:
+        """The mean and the biased variance."""
+        centre = self.mean(widened(x))
+        # Not `x - centre`: the output needs that too, and sharing it would store all of it.
+        return centre, self.mean(square(centre - widened(x)))
+
+    def scale(self, variance: Variable) -> Variable:
+        return rsqrt(variance + self.config.eps)
 
 
-def scale_and_shift(
-    x: Variable, axes: tuple[int, ...], weight: "Operand | None", bias: "Operand | None"
-) -> Variable:
-    """`x * weight + bias`, where both have the sizes of `axes`, and either may be None."""
+@register_op("standardize")
+class Standardize(_Normalizing):
+    """Zero mean and unit variance over some axes."""
 
-    def aligned(operand: Operand, what: str) -> Variable:
-        variable = as_variable(operand, x.graph)
-        require_shape(variable.shape, tuple(x.shape[axis] for axis in axes), what)
-        return reshape(variable, [n if axis in axes else 1 for axis, n in enumerate(x.shape)])
+    def expand(self, x: Variable) -> Variables:
+        centre, variance = self.moments(x)
+        return [cast((widened(x) - centre) * self.scale(variance), x.dtype)]
 
-    scaled = x if weight is None else x * aligned(weight, "the weight")
-    return scaled if bias is None else scaled + aligned(bias, "the bias")
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        y, g = widened(outputs[0]), widened(cotangents[0])
+        return [self.scale(self.moments(inputs[0])[1]) * (g - self.mean(g) - y * self.mean(g * y))]
+
+
+@register_op("rms_scale")
+class RmsScale(_Normalizing):
+    """A mean square of one over some axes."""
+
+    def expand(self, x: Variable) -> Variables:
+        return [cast(widened(x) * self._scale_of(x), x.dtype)]
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        y, g = widened(outputs[0]), widened(cotangents[0])
+        return [self._scale_of(inputs[0]) * (g - y * self.mean(g * y))]
+
+    def _scale_of(self, x: Variable) -> Variable:
+        return self.scale(self.mean(square(widened(x))))
+
+
+@register_op("batch_norm")
+class BatchNorm(_Normalizing):
+    """Takes `(x, mean, variance, weight, bias, training)`, shaped to broadcast together.
+
+    Where `training` is true, the moments of `x` replace the given ones. The gradient makes that
+    choice too, so outside training no row's gradient depends on another row.
+    """
+
+    arity = 6
+
+    def prepare(self, *inputs: Operand) -> Variables:
+        return as_variables(*inputs)
+
+    def expand(self, *inputs: Variable) -> Variables:
+        x, _, _, weight, bias, _ = inputs
+        return [cast(self._standardized(inputs)[0] * weight + bias, x.dtype)]
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        x, _, _, weight, _, training = inputs
+        (y, scale), g = self._standardized(inputs), widened(cotangents[0])
+        # Two sums over the batch serve all five gradients.
+        by_weight, by_bias = (sum(each, self.config.axes, keepdims=True) for each in (g * y, g))
+        count = size_of(x.shape[axis] for axis in self.config.axes)
+        return [
+            weight * scale * where(training, g - by_bias / count - y * (by_weight / count), g),
+            where(training, 0, -weight * scale * by_bias),
+            where(training, 0, -0.5 * weight * square(scale) * by_weight),
+            by_weight,
+            by_bias,
+            None,
+        ]
+
+    def _standardized(self, inputs: Variables) -> tuple[Variable, Variable]:
+        x, centre, variance, _, _, training = inputs
+        own_centre, own_variance = self.moments(x)
+        scale = self.scale(where(training, own_variance, variance))
+        return (widened(x) - where(training, own_centre, centre)) * scale, scale
 
 
 @builder
 def layer_norm(
     x: Operand,
-    weight: "Operand | None" = None,
-    bias: "Operand | None" = None,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
     *,
     axis: Axes = -1,
     eps: float = 1e-5,
@@ -85,28 +157,121 @@ def layer_norm(
 
 
 @builder
+def rms_norm(
+    x: Operand, weight: Operand | None = None, *, axis: Axes = -1, eps: float | None = None
+) -> Variable:
+    """`x` over its root mean square along `axis`, times `weight`.
+
+    By default `eps` is the machine epsilon of float32, or of float64 for a float64 `x`.
+    """
+    (x,) = promoted(x, floating=True)
+    axes = tuple(sorted(as_axes(axis, x.ndim)))
+    eps = float(np.finfo(accumulator(x.dtype)).eps) if eps is None else eps
+    return scale_and_shift(RmsScale(axes=axes, eps=eps).single(x), axes, weight, None)
+
+
+def _channel_axis(x: Variable, axis: int, rank: int) -> int:
+    if x.ndim < rank or as_axis(axis, x.ndim) == 0:
+        raise ShapeError(
+            f"the input must have at least {rank} axes, with the batch first and the channels on "
+            f"another; got shape {x.shape} and axis={axis}"
+        )
+    return as_axis(axis, x.ndim)
+
+
+@builder
+def group_norm(
+    x: Operand,
+    num_groups: int,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    *,
+    axis: int = -1,
+    eps: float = 1e-5,
+) -> Variable:
+    """Standardise each group of neighbouring channels of each sample. `axis` has the channels."""
+    x = as_variable(x)
+    axis = _channel_axis(x, axis, 2)
+    if not isinstance(num_groups, int | np.integer) or num_groups < 1:
+        raise ConfigError(f"num_groups must be a positive int, got {num_groups!r}")
+    groups, channels = int(num_groups), x.shape[axis]
+    require_equal(channels % groups, 0, f"num_groups={groups} must divide the {channels} channels")
+    grouped = reshape(x, (*x.shape[:axis], groups, channels // groups, *x.shape[axis + 1 :]))
+    axes = tuple(other for other in range(1, grouped.ndim) if other != axis)
+    y = reshape(Standardize(axes=axes, eps=eps).single(grouped), x.shape)
+    return scale_and_shift(y, [axis], weight, bias)
+
+
+@builder
+def instance_norm(
+    x: Operand,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    *,
+    axis: int = -1,
+    eps: float = 1e-5,
+) -> Variable:
+    """Standardise each channel of each sample over its positions. `axis` has the channels."""
+    x = as_variable(x)
+    axis = _channel_axis(x, axis, 3)
+    axes = tuple(other for other in range(1, x.ndim) if other != axis)
+    return scale_and_shift(Standardize(axes=axes, eps=eps).single(x), [axis], weight, bias)
+
+
+@builder
 def batch_norm(
     x: Operand,
-    running_mean: Variable,
-    running_var: Variable,
-    weight: "Operand | None" = None,
-    bias: "Operand | None" = None,
+    running_mean: Operand | None = None,
+    running_var: Operand | None = None,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
     *,
+    training: bool | Variable | None = None,
     axis: int = -1,
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Variable:
-    """Standardise each channel: by the batch in training, else by the running statistics."""
-    x = as_variable(x)
-    graph, axis = x.graph, as_axis(axis, x.ndim)
-    others = tuple(other for other in range(x.ndim) if other != axis)
-    centred = scale_and_shift(x, (axis,), None, -running_mean)
-    running = cast(scale_and_shift(centred, (axis,), rsqrt(running_var + eps), None), x.dtype)
-    y = where(graph.training, Standardize(axes=others, eps=eps).single(x), running)
-    wide, count = cast(x, accumulator(x.dtype)), size_of(x.shape[other] for other in others)
-    centre = mean(wide, others, keepdims=True)
-    variance = mean(square(wide - centre), others) * count / (count - 1)
-    for state, new in ((running_mean, reshape(centre, variance.shape)), (running_var, variance)):
-        moved = cast(state + momentum * (new - state), state.dtype)
-        graph.add_update(state, where(graph.training, moved, state), trigger=y)
-    return scale_and_shift(y, (axis,), weight, bias)
+    """Standardise each channel: in training by the batch, otherwise by the running statistics.
+
+    Args:
+        running_mean, running_var: if they are states, each training run moves them toward the
+            batch's mean and unbiased variance, where the batch is large enough to have one.
+            Without them, the batch's statistics are always used.
+        training: None follows the run's mode, `g.training`. False freezes the statistics.
+        axis: the channels.
+        momentum: the weight of the new batch in the running statistics.
+    """
+    (x,) = promoted(x, floating=True)
+    graph, axis = x.graph, _channel_axis(x, axis, 2)
+    config = StandardizeConfig(tuple(other for other in range(x.ndim) if other != axis), eps)
+    if not 0 <= momentum <= 1:
+        raise ConfigError(f"momentum must be from 0 to 1, got {momentum!r}")
+    if (running_mean is None) != (running_var is None):
+        raise ConfigError("give both running_mean and running_var, or neither")
+    training = True if running_mean is None else training
+    mode = graph.training if training is None else as_variable(training, graph)
+    if (mode.shape, mode.dtype) != ((), bool_):
+        raise ConfigError(f"training must be None, a bool or a bool scalar, got {training!r}")
+
+    def channels(operand: Operand | None, default: int, what: str) -> Variable:
+        return (
+            graph.literal(default, x.dtype) if operand is None else along(x, [axis], operand, what)
+        )
+
+    op = BatchNorm(config)
+    running = channels(running_mean, 0, "running_mean"), channels(running_var, 1, "running_var")
+    affine = channels(weight, 1, "the weight"), channels(bias, 0, "the bias")
+    y = op.single(x, *running, *affine, mode)
+    states = [isinstance(v, Variable) and v.kind == "state" for v in (running_mean, running_var)]
+    if all(states) and literal_of(mode) is not False:
+        centre, variance = op.moments(x)
+        count = graph.literal(size_of(x.shape[other] for other in config.axes), centre.dtype)
+        for state, new, known in (
+            (running_mean, centre, count > 0),
+            (running_var, variance * (count / (count - 1)), count > 1),
+        ):
+            assert isinstance(state, Variable)
+            moved = (1 - momentum) * widened(state) + momentum * reshape(new, state.shape)
+            value = where(mode, where(known, cast(moved, state.dtype), state), state)
+            graph.add_update(state, value, trigger=y)
+    return y

@@ -1,6 +1,6 @@
 """Softmax and its logarithm. Over the last axis, each is one dispatch."""
 
-from sdgraph.base.dtypes import accumulator
+from sdgraph.base.shapes import as_axis
 from sdgraph.graph.building import builder
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import cast, promoted
@@ -8,9 +8,10 @@ from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.casting import stop_gradient
 from sdgraph.ops.exponential import exp, log
 from sdgraph.ops.joining import AxisConfig
+from sdgraph.ops.nn.normalization import widened
 from sdgraph.ops.reductions import max, sum
 
-__all__ = ["log_softmax", "softmax"]
+__all__ = ["log_softmax", "softmax", "softmin"]
 
 
 class _Normalised(Op):
@@ -21,7 +22,9 @@ class _Normalised(Op):
 
     def shifted(self, x: Variable) -> Variable:
         """`x` less its maximum, so that no exponential overflows."""
-        x = cast(x, accumulator(x.dtype))
+        x = widened(x)
+        if x.shape[as_axis(self.config.axis, x.ndim)] == 0:
+            return x
         return x - stop_gradient(max(x, self.config.axis, keepdims=True))
 
     def total(self, x: Variable) -> Variable:
@@ -35,7 +38,7 @@ class Softmax(_Normalised):
         return [cast(weights / self.total(weights), x.dtype)]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
-        (y,), (g,) = outputs, cotangents
+        y, g = widened(outputs[0]), widened(cotangents[0])
         return [y * (g - self.total(g * y))]
 
 
@@ -46,7 +49,7 @@ class LogSoftmax(_Normalised):
         return [cast(shifted - log(self.total(exp(shifted))), x.dtype)]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
-        (y,), (g,) = outputs, cotangents
+        y, g = widened(outputs[0]), widened(cotangents[0])
         return [g - exp(y) * self.total(g)]
 
 
@@ -60,3 +63,9 @@ def softmax(x: Operand, axis: int = -1) -> Variable:
 def log_softmax(x: Operand, axis: int = -1) -> Variable:
     """The logarithm of `softmax(x)`, without its underflow."""
     return LogSoftmax(axis=axis).single(x)
+
+
+@builder
+def softmin(x: Operand, axis: int = -1) -> Variable:
+    """`softmax(-x)`."""
+    return softmax(-promoted(x, floating=True)[0], axis)
