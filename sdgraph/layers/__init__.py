@@ -9,5 +9,6 @@ from sdgraph.layers.attention import *
 from sdgraph.layers.convolution import *
 from sdgraph.layers.linear import *
 from sdgraph.layers.normalization import *
+from sdgraph.layers.recurrent import *
 
 __all__ = star_exports(__name__)

@@ -1,9 +1,11 @@
 """Convolution layers. Each takes its config as `config=` or as keywords, as its function does."""
 
 import math
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
 from sdgraph.base.errors import ConfigError
+from sdgraph.base.shapes import require_equal
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import resolve
 from sdgraph.graph.initializers import Initializer, uniform
@@ -11,10 +13,28 @@ from sdgraph.graph.operands import as_variable
 from sdgraph.graph.variable import Variable
 from sdgraph.layers.parameters import count, layer, width
 from sdgraph.ops import nn
-from sdgraph.ops.nn.convolution_config import Conv2DConfig, ConvConfig
+from sdgraph.ops.nn.convolution_config import (
+    Conv1DConfig,
+    Conv2DConfig,
+    Conv3DConfig,
+    ConvConfig,
+    ConvTranspose1DConfig,
+    ConvTranspose2DConfig,
+    ConvTranspose3DConfig,
+    ConvTransposeConfig,
+)
 from sdgraph.ops.nn.window_config import PerAxis
 
-__all__ = ["conv2d", "depthwise_conv2d"]
+__all__ = [
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "depthwise_conv2d",
+    "separable_conv2d",
+]
 
 _Config = TypeVar("_Config", bound=ConvConfig)
 
@@ -36,26 +56,63 @@ def _depthwise_init(kernel: tuple[int, ...], multiplier: int) -> Initializer:
     return uniform(-bound, bound)
 
 
-@builder
-def conv2d(
-    x: Variable,
-    filters: int,
-    kernel: PerAxis | None = None,
-    *,
-    name: str | None = None,
-    reuse: bool = False,
-    bias: bool = True,
-    init: Initializer | None = None,
-    bias_init: Initializer | None = None,
-    config: Conv2DConfig | None = None,
-    **settings: Any,
-) -> Variable:
-    """`sd.nn.conv2d`, with a `weight` of shape `(kH, kW, inputs / groups, filters)`."""
-    x, filters = as_variable(x), count(filters, "filters")
-    config, kernel, channels = _describe(x, Conv2DConfig, config, kernel, settings)
-    with layer(x, "conv2d", name, reuse) as own:
-        weight = own.parameter("weight", (*kernel, channels // config.groups, filters), init)
-        return nn.conv2d(x, weight, own.bias(bias, (filters,), bias_init), config=config)
+class ConvolutionLayer(Protocol):
+    """A layer that convolves `x` into `filters` channels."""
+
+    def __call__(
+        self,
+        x: Variable,
+        filters: int,
+        kernel: PerAxis | None = None,
+        *,
+        name: str | None = None,
+        reuse: bool = False,
+        bias: bool = True,
+        init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+        config: ConvConfig | None = None,
+        **settings: Any,
+    ) -> Variable: ...
+
+
+def _convolution(function: Callable[..., Variable], kind: type[ConvConfig]) -> ConvolutionLayer:
+    """The layer for one of `sd.nn`'s convolutions."""
+    transposed = issubclass(kind, ConvTransposeConfig)
+
+    def convolve(
+        x: Variable,
+        filters: int,
+        kernel: PerAxis | None = None,
+        *,
+        name: str | None = None,
+        reuse: bool = False,
+        bias: bool = True,
+        init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+        config: ConvConfig | None = None,
+        **settings: Any,
+    ) -> Variable:
+        x, filters = as_variable(x), count(filters, "filters")
+        config, kernel, channels = _describe(x, kind, config, kernel, settings)
+        grouped, whole = (filters, channels) if transposed else (channels, filters)
+        groups = config.groups
+        require_equal(grouped % groups, 0, f"groups={groups} must divide the {grouped} channels")
+        with layer(x, function.__name__, name, reuse) as own:
+            weight = own.parameter("weight", (*kernel, grouped // groups, whole), init)
+            return function(x, weight, own.bias(bias, (filters,), bias_init), config=config)
+
+    channels = "filters / groups, inputs" if transposed else "inputs / groups, filters"
+    convolve.__name__ = convolve.__qualname__ = function.__name__
+    convolve.__doc__ = f"`sd.nn.{function.__name__}`, with a `weight` of `(*kernel, {channels})`."
+    return builder(convolve)
+
+
+conv1d = _convolution(nn.conv1d, Conv1DConfig)
+conv2d = _convolution(nn.conv2d, Conv2DConfig)
+conv3d = _convolution(nn.conv3d, Conv3DConfig)
+conv_transpose1d = _convolution(nn.conv_transpose1d, ConvTranspose1DConfig)
+conv_transpose2d = _convolution(nn.conv_transpose2d, ConvTranspose2DConfig)
+conv_transpose3d = _convolution(nn.conv_transpose3d, ConvTranspose3DConfig)
 
 
 @builder
@@ -80,3 +137,30 @@ def depthwise_conv2d(
         weight = own.parameter("weight", (*kernel, channels, multiplier), init)
         offset = own.bias(bias, (channels * multiplier,), bias_init)
         return nn.depthwise_conv2d(x, weight, offset, config=config)
+
+
+@builder
+def separable_conv2d(
+    x: Variable,
+    filters: int,
+    kernel: PerAxis | None = None,
+    *,
+    multiplier: int = 1,
+    name: str | None = None,
+    reuse: bool = False,
+    bias: bool = True,
+    init: Initializer | None = None,
+    bias_init: Initializer | None = None,
+    config: Conv2DConfig | None = None,
+    **settings: Any,
+) -> Variable:
+    """`sd.nn.separable_conv2d`, with `depthwise_weight`, `pointwise_weight` and `bias`."""
+    x = as_variable(x)
+    filters, multiplier = count(filters, "filters"), count(multiplier, "multiplier")
+    config, kernel, channels = _describe(x, Conv2DConfig, config, kernel, settings)
+    with layer(x, "separable_conv2d", name, reuse) as own:
+        first_init = init or _depthwise_init(kernel, multiplier)
+        first = own.parameter("depthwise_weight", (*kernel, channels, multiplier), first_init)
+        second = own.parameter("pointwise_weight", (1, 1, channels * multiplier, filters), init)
+        offset = own.bias(bias, (filters,), bias_init)
+        return nn.separable_conv2d(x, first, second, offset, config=config)

@@ -1,4 +1,4 @@
-"""Dense and embedding layers."""
+"""Dense, embedding and PReLU layers."""
 
 from dataclasses import dataclass
 
@@ -8,13 +8,13 @@ from numpy.typing import DTypeLike
 from sdgraph.base.dtypes import Array, as_dtype
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import register_config
-from sdgraph.graph.initializers import Initializer, normal
+from sdgraph.graph.initializers import Initializer, constant, normal
 from sdgraph.graph.operands import as_variable
 from sdgraph.graph.variable import Variable
 from sdgraph.layers.parameters import count, features, layer
 from sdgraph.ops import nn
 
-__all__ = ["dense", "embedding"]
+__all__ = ["dense", "embedding", "prelu"]
 
 
 @builder
@@ -57,6 +57,22 @@ def embedding(
         if padding_idx is not None:
             init = ZeroRow(init, padding_idx)
         return nn.embedding(indices, own.parameter("weight", shape, init), padding_idx=padding_idx)
+
+
+@builder
+def prelu(
+    x: Variable,
+    num_parameters: int = 1,
+    *,
+    name: str | None = None,
+    reuse: bool = False,
+    axis: int = -1,
+    init: Initializer | None = None,
+) -> Variable:
+    """`sd.nn.prelu`, whose `weight` has one slope, or one for each of `axis`, at first 0.25."""
+    x, shape = as_variable(x), (count(num_parameters, "num_parameters"),)
+    with layer(x, "prelu", name, reuse) as own:
+        return nn.prelu(x, own.parameter("weight", shape, init or constant(0.25)), axis=axis)
 
 
 @register_config("init.zero_row")
