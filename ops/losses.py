@@ -23,7 +23,7 @@ from sdgraph.ops.checks import Check, CheckConfig
 from sdgraph.ops.comparison import isinf, where
 from sdgraph.ops.creation import iota
 from sdgraph.ops.exponential import exp, log, log1p, rsqrt
-from sdgraph.ops.gather import take
+from sdgraph.ops.lookups import take
 from sdgraph.ops.nn.activations import hardtanh, logsigmoid, relu
 from sdgraph.ops.nn.normalization import widened
 from sdgraph.ops.nn.softmax import log_softmax

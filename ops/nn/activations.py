@@ -64,7 +64,7 @@ def activation(
     """
     name, signature = formula.__name__, inspect.signature(formula)
     title = name.title().replace("_", "")
-    fields = [
+    fields: list[Any] = [
         (each.name, each.annotation, *([] if each.default is each.empty else [each.default]))
         for each in list(signature.parameters.values())[1:]
     ]

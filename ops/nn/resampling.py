@@ -21,7 +21,7 @@ from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.arithmetic import maximum, minimum
 from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
-from sdgraph.ops.gather import take
+from sdgraph.ops.lookups import take
 from sdgraph.ops.nn.normalization import along, widened
 from sdgraph.ops.views import broadcast_to, expand_dims, permute_dims, reshape
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from sdgraph.base.errors import ConfigError, ShapeError
@@ -11,26 +9,17 @@ from sdgraph.base.shapes import Axes, broadcast_shapes, require_shape
 from sdgraph.graph.building import builder
 from sdgraph.graph.operands import as_variables, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.arithmetic import abs, maximum, square
-from sdgraph.ops.comparison import where
+from sdgraph.ops.arithmetic import maximum
 from sdgraph.ops.creation import iota
-from sdgraph.ops.exponential import sqrt
 from sdgraph.ops.joining import concat, stack
 from sdgraph.ops.nn.normalization import widened
-from sdgraph.ops.reductions import max, sum
+from sdgraph.ops.reductions import sum
 from sdgraph.ops.slicing import slice_axis
+from sdgraph.ops.statistics import vector_norm
 from sdgraph.ops.trigonometry import cos, sin
 from sdgraph.ops.views import broadcast_to, expand_dims, reshape
 
 __all__ = ["cosine_similarity", "normalize", "rotary_embedding"]
-
-
-def _length(x: Variable, p: float, axis: Axes) -> Variable:
-    if p == math.inf:
-        return max(abs(x), axis, keepdims=True)
-    total = sum(square(x) if p == 2 else abs(x) ** p, axis, keepdims=True)
-    positive = where(total == 0, 1, total)  # the root's slope at 0 is infinite
-    return where(total == 0, 0, sqrt(positive) if p == 2 else positive ** (1 / p))
 
 
 @builder
@@ -40,7 +29,7 @@ def normalize(x: Operand, p: float = 2.0, axis: Axes = -1, eps: float = 1e-12) -
         raise ConfigError(f"p must be positive and eps at least 0, got p={p!r} and eps={eps!r}")
     (x,) = promoted(x, floating=True)
     wide = widened(x)
-    return cast(wide / maximum(_length(wide, p, axis), eps), x.dtype)
+    return cast(wide / maximum(vector_norm(wide, axis, keepdims=True, ord=p), eps), x.dtype)
 
 
 @builder
