@@ -57,6 +57,8 @@ class Code:
         self.workgroup_size = workgroup_size
         #: The elements that the template has computed at its current position.
         self.results: dict[Result, Expr] = {}
+        #: The addresses that have been loaded.
+        self.loads: set[tuple[Tensor, Size]] = set()
         self._vectorise = vectorise
         self._bindings: dict[Tensor, Binding] = {}
         self._uniforms: dict[Atom, str] = {}
@@ -188,6 +190,7 @@ class Code:
         # A load that is masked off may be out of range, but WGSL refuses a negative constant.
         if tensor.size == 0 or (isinstance(address, int) and address < 0):
             return self.zero(tensor.dtype)
+        self.loads.add((tensor, address))
         lane = address % VECTOR if self._vectorise else None
         binding = self._bind(tensor, vector=isinstance(lane, int))
         if binding.vector and isinstance(lane, int):

@@ -16,15 +16,12 @@ from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import counter, setting, unflatten
 from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.library import define
-from sdgraph.kernels.pointwise import vector_width
-from sdgraph.kernels.rows import Reduction, Rows, RowSchedule
+from sdgraph.kernels.pointwise import typical_sizes, vector_width
+from sdgraph.kernels.row_schedules import RowSchedule
+from sdgraph.kernels.rows import Reduction, Rows
 from sdgraph.kernels.scalars import Expr, wrap
 from sdgraph.kernels.tiling import DEPTH, Problem, Tiling, choose_tiling, other_tilings, split
 from sdgraph.kernels.values import Result, Tensor, Value
-
-#: What a symbolic size is taken to be when a tile is shaped, unless it is 1. So the tile, and with
-#: it the shader's text, seldom changes.
-_TYPICAL_SIZE = 64
 
 define("""
     // sum + b * a, as fused multiply-adds.
@@ -51,7 +48,7 @@ class Contraction(Kernel[Tiling]):
         return batch, rows, self.right.shape[2], length
 
     def schedule(self, device: DeviceInfo, sizes: Sizes) -> Tiling:
-        typical = {name: 1 if size == 1 else _TYPICAL_SIZE for name, size in sizes.items()}
+        typical = typical_sizes(sizes)
         tiling = choose_tiling(device, Problem(*(max(n, 1) for n in self._problem(typical))))
         return split(tiling, device, self._problem(sizes))
 

@@ -22,6 +22,11 @@ def vector_width(extent: Size) -> int:
     return VECTOR if extent % VECTOR == 0 else 1
 
 
+def typical_sizes(sizes: Sizes) -> Sizes:
+    """Stand-ins for symbolic sizes. What is chosen for these seldom changes, so seldom compiles."""
+    return {name: 1 if size == 1 else 64 for name, size in sizes.items()}
+
+
 def default_workgroup_size(device: DeviceInfo) -> int:
     """A workgroup size for invocations that do not cooperate."""
     return device.workgroup_size or min(256, device.max_workgroup_size)

@@ -9,38 +9,35 @@ The order of every sum is fixed by the schedule, so the same data gives the same
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from typing import TypeVar
 
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size, Sizes, ceil_divide, evaluate
 from sdgraph.base.dtypes import DType, accumulator
-from sdgraph.base.errors import LimitError
+from sdgraph.base.shapes import Shape
 from sdgraph.kernels.code import Code
-from sdgraph.kernels.index import setting
-from sdgraph.kernels.kernel import MAX_ITERATIONS, Epilogue, Kernel, Launch
-from sdgraph.kernels.pointwise import vector_width, workgroup_sizes
+from sdgraph.kernels.index import counter, setting, unflatten
+from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
+from sdgraph.kernels.pointwise import workgroup_sizes
+from sdgraph.kernels.row_schedules import RowProblem, RowSchedule, choose_row_schedule
 from sdgraph.kernels.scalars import Expr, Formula, apply_formula, wgsl_type, wrap
 from sdgraph.kernels.values import Result, Tensor, Value
 
-#: Rows up to this long are printed with no loop, which turns their index arithmetic to constants.
-_UNROLLED_LENGTH = 25
-#: The most steps that an invocation adds to one total. It also bounds the rounding error.
-_MAX_STEPS = 4096
-#: Below this many elements, splitting costs more in dispatches than it gains.
-_WORTH_SPLITTING = 1 << 17
-#: The invocations that keep a device of each family busy.
-_BUSY = {"cpu": 256, "gpu": 1 << 15}
+_Item = TypeVar("_Item")
+#: Calls a function with the first column of each step.
+_Walk = Callable[[Callable[[Size], None]], None]
 
 
 @dataclass(frozen=True)
 class Reduction:
     """Combines each row of `operand`, a matrix, into one element of `result`.
 
-    `contiguous` says that a row's elements are neighbours in memory.
+    `contiguous` says that a row's elements are neighbours in memory, and `run` is the size of the
+    last of the axes that a row is made of.
     """
 
     operand: Value
@@ -48,6 +45,7 @@ class Reduction:
     identity: float
     result: Result
     contiguous: bool
+    run: Size = 1
 
     @property
     def dtype(self) -> DType:
@@ -57,25 +55,6 @@ class Reduction:
     def combined(self, a: str, b: str) -> str:
         """WGSL for the combination of two totals."""
         return apply_formula(self.combine, self.dtype, a, b)
-
-
-@dataclass(frozen=True)
-class RowSchedule:
-    """How rows are shared out.
-
-    Attributes:
-        team: the invocations that work on one row together, a power of two.
-        along: the elements of a row that an invocation takes in one step.
-        across: the rows that it works on at once.
-        parts: the pieces of each row, which go to different teams.
-    """
-
-    workgroup_size: int
-    team: int = 1
-    along: int = 1
-    across: int = 1
-    unrolled: bool = False
-    parts: int = 1
 
 
 @dataclass(eq=False)
@@ -92,31 +71,18 @@ class Rows(Kernel[RowSchedule]):
         rows, length = self.reductions[0].operand.shape
         return rows, length
 
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> RowSchedule:
-        rows, length = self.shape
-        gpu = device.schedule == "gpu"
-        workgroup_size = device.workgroup_size or min(256 if gpu else 16, device.max_workgroup_size)
-        contiguous = self.reductions[0].contiguous
-        across = 1 if contiguous else vector_width(rows)
-        if isinstance(length, int) and length * len(self.reductions) <= _UNROLLED_LENGTH:
-            along = vector_width(length) if contiguous else 1
-            return RowSchedule(workgroup_size, along=along, across=across, unrolled=True)
+    @cached_property
+    def problem(self) -> RowProblem:
+        """What its schedule depends on."""
+        first = self.reductions[0]
+        kept = tuple(size for size in first.result.shape if size != 1)
+        overlapping = not first.contiguous and len(kept) > 1 and _rows_overlap(first.operand, kept)
+        return RowProblem(
+            kept, self.shape[1], first.run, len(self.reductions), first.contiguous, overlapping
+        )
 
-        along = vector_width(length) if contiguous else 1
-        team = 1
-        if gpu and contiguous:
-            wanted = length // along // 2 if isinstance(length, int) else 64
-            team = math.gcd(workgroup_size, 1 << max(wanted - 1, 0).bit_length())
-        row_count, row_length = evaluate(rows, sizes), evaluate(length, sizes)
-        steps = -(-row_length // (along * team))
-        limit = min(_MAX_STEPS, MAX_ITERATIONS // (len(self.reductions) + 2))
-        parts = -(-steps // limit)
-        if row_count * row_length >= _WORTH_SPLITTING:
-            idle = _BUSY[device.schedule] // (row_count // across * team)
-            parts = max(parts, min(idle, math.isqrt(steps) * team, steps // 16) if idle > 8 else 1)
-        if parts * len(self.reductions) // team + limit > MAX_ITERATIONS:
-            raise LimitError(f"cannot reduce {row_length} elements at once; reduce in two steps")
-        return RowSchedule(workgroup_size, team, along, across, parts=max(parts, 1))
+    def schedule(self, device: DeviceInfo, sizes: Sizes) -> RowSchedule:
+        return choose_row_schedule(device, self.problem, sizes)
 
     def candidates(self, device: DeviceInfo, sizes: Sizes) -> list[RowSchedule]:
         return [
@@ -150,13 +116,14 @@ class _Printer:
     @cached_property
     def code(self) -> Code:
         schedule = self.schedule
-        return Code(schedule.workgroup_size, vectorise=schedule.along * schedule.across > 1)
+        width = schedule.along if self.kernel.problem.contiguous else schedule.across
+        return Code(schedule.workgroup_size, vectorise=width > 1)
 
     def launch(self) -> Launch:
         code, kernel, schedule = self.code, self.kernel, self.schedule
         rows, length = kernel.shape
         scans_rows = self.stage is not None or bool(kernel.per_element.stores)
-        teams = rows // schedule.across * (self.parts if scans_rows else 1)
+        teams = rows // (schedule.across * schedule.blocks) * (self.parts if scans_rows else 1)
         with code.main():
             self._find_position(teams)
             lanes = self._reduce()
@@ -170,7 +137,7 @@ class _Printer:
 
     def _find_position(self, teams: Size) -> None:
         code, schedule = self.code, self.schedule
-        groups = self.kernel.shape[0] // schedule.across
+        groups = self.kernel.shape[0] // (schedule.across * schedule.blocks)
         if schedule.team == 1:
             code.line(f"if (invocation >= {code.index(teams)}) {{ return; }}")
             team = code.counter("team", "invocation", teams)
@@ -181,8 +148,21 @@ class _Printer:
             last = code.index(teams - 1)
             team = code.counter("team", f"min(invocation / {schedule.team}, {last})", teams)
         self.part = code.counter("part", code.index(team // groups), self.parts)
-        first = code.counter("row", code.index(team % groups), groups) * schedule.across
-        self.rows = [first + lane for lane in range(schedule.across)]
+        stride = self.kernel.problem.kept[-1] if schedule.blocks > 1 else self.kernel.shape[0]
+        grid = (self.kernel.shape[0] // stride // schedule.blocks, stride // schedule.across)
+        outer, inner = unflatten(code.counter("group", code.index(team % groups), groups), grid)
+        outer = code.counter("outer", code.index(outer), grid[0]) * schedule.blocks
+        inner = code.counter("inner", code.index(inner), grid[1]) * schedule.across
+        self.rows = [
+            (outer + block) * stride + inner + lane
+            for block in range(schedule.blocks)
+            for lane in range(schedule.across)
+        ]
+
+    def _by_block(self, items: Sequence[_Item]) -> list[tuple[Size, Sequence[_Item]]]:
+        """One item for each row, as the first row of each block with its items."""
+        across = self.schedule.across
+        return [(self.rows[n], items[n : n + across]) for n in range(0, len(items), across)]
 
     def _reduce(self) -> list[dict[Result, Expr]]:
         """Print the reductions that this shader needs, and give their results for each row."""
@@ -195,8 +175,9 @@ class _Printer:
                 totals = self._total(number, reduction.operand, self._columns)
             if number == self.stage:
                 with self._only_if("live", "member == 0"):
-                    address = self.part * self.kernel.shape[0] + self.rows[0]
-                    code.store(self.partials[number], address, totals)
+                    for row, values in self._by_block(totals):
+                        address = self.part * self.kernel.shape[0] + row
+                        code.store(self.partials[number], address, values)
                 break
             dtype = reduction.result.dtype
             for results, total in zip(lanes, totals, strict=True):
@@ -208,8 +189,10 @@ class _Printer:
         """Combine the columns that `walk` visits, for each of this invocation's rows."""
         code, reduction = self.code, self.kernel.reductions[number]
         width = self.schedule.along if walk == self._columns else 1
-        names = [[f"total{number}_{row}{n}" for n in range(width)] for row in range(len(self.rows))]
-        for name in (name for row in names for name in row):
+        # Neighbours in a row get a total each, which shortens the chains of additions.
+        own = [n * self.kernel.problem.contiguous for n in range(width)]
+        names = [[f"total{number}_{row}_{n}" for n in own] for row in range(len(self.rows))]
+        for name in dict.fromkeys(name for row in names for name in row):
             code.variable(name, code.constant(reduction.identity, reduction.dtype))
 
         def step(first: Size) -> None:
@@ -219,7 +202,8 @@ class _Printer:
                     code.line(f"{name} = {reduction.combined(name, element)};")
 
         walk(step)
-        totals = (reduce(lambda a, b: f"({reduction.combined(a, b)})", row) for row in names)
+        distinct = map(dict.fromkeys, names)
+        totals = (reduce(lambda a, b: f"({reduction.combined(a, b)})", row) for row in distinct)
         return [self._share(number, code.snapshot(total, reduction.dtype)) for total in totals]
 
     def _columns(self, step: Callable[[Size], None]) -> None:
@@ -267,7 +251,8 @@ class _Printer:
         code, kernel = self.code, self.kernel
         if kernel.per_row.stores:
             with self._only_if("live", "member == 0", "part == 0"):
-                kernel.per_row.write(code, self.rows[0], lanes)
+                for row, results in self._by_block(lanes):
+                    kernel.per_row.write(code, row, results)
         if kernel.per_element.stores:
             start = self.rows[0] * kernel.shape[1]
             lanes = lanes * self.schedule.along
@@ -281,4 +266,13 @@ class _Printer:
         return self.code.block(f"if ({' && '.join(tested)})") if tested else nullcontext()
 
 
-_Walk = Callable[[Callable[[Size], None]], None]
+def _rows_overlap(matrix: Value, kept: Shape) -> bool:
+    """Whether two rows that are one last axis apart load anything in common."""
+    loads = []
+    for rows in (1, 2):
+        code = Code(1)
+        with code.main():
+            for row in range(rows):
+                matrix.at(code, (row * kept[-1], counter("column", matrix.shape[1])))
+        loads.append({(tensor, address) for tensor, address in code.loads if tensor.size != 1})
+    return len(loads[1]) < 2 * len(loads[0])

@@ -90,7 +90,9 @@ class Reduce(ReductionOp):
         matrix = matrix.reshape((result.size, self.config.count(operand.shape)))
         inner = [axis for axis, size in enumerate(operand.shape) if size != 1][-1:]
         contiguous = not set(inner) & set(kept)
-        return Reduction(matrix, self.combine, self.identity(operand.dtype), result, contiguous)
+        run = next((n for axis in reversed(reduced) if (n := operand.shape[axis]) != 1), 1)
+        identity = self.identity(operand.dtype)
+        return Reduction(matrix, self.combine, identity, result, contiguous, run)
 
     def reference(self, x: Array) -> Sequence[Array]:
         config, wide = self.config, np.float64 if x.dtype.kind == "f" else x.dtype
