@@ -23,7 +23,7 @@ def vector_width(extent: Size) -> int:
 
 
 def typical_sizes(sizes: Sizes) -> Sizes:
-    """Stand-ins for symbolic sizes. What is chosen for these seldom changes, so seldom compiles."""
+    """Stand-ins for symbolic sizes. What is chosen for these seldom needs a new shader."""
     return {name: 1 if size == 1 else 64 for name, size in sizes.items()}
 
 

@@ -72,22 +72,18 @@ def choose_row_schedule(device: DeviceInfo, problem: RowProblem, sizes: Sizes) -
     gpu, length = device.schedule == "gpu", problem.length
     size = device.workgroup_size or min(256 if gpu else 16, device.max_workgroup_size)
     unrolled = isinstance(length, int) and length * problem.reductions <= _UNROLLED_LENGTH
-    schedule = RowSchedule(size, unrolled=unrolled)
+    schedule, rows = RowSchedule(size, unrolled=unrolled), size_of(problem.kept)
     if problem.contiguous:
         along = vector_width(length)
         wanted = length // along // 2 if isinstance(length, int) else 64
         team = math.gcd(size, 1 << max(wanted - 1, 0).bit_length()) if gpu and not unrolled else 1
         schedule = replace(schedule, along=along, team=team)
-    elif (
-        problem.overlapping
-        and evaluate(size_of(problem.kept) * length, typical_sizes(sizes)) > 8 * _LARGE
-    ):
+    elif problem.overlapping and evaluate(rows * length, typical_sizes(sizes)) > 8 * _LARGE:
         schedule = _blocked(schedule, problem, 4 if gpu else 8)
     else:
-        schedule = replace(schedule, across=vector_width(size_of(problem.kept)))
-    return (
-        schedule if unrolled else replace(schedule, parts=_parts(device, problem, schedule, sizes))
-    )
+        schedule = replace(schedule, across=vector_width(rows))
+    parts = 1 if unrolled else _parts(device, problem, schedule, sizes)
+    return replace(schedule, parts=parts)
 
 
 def _blocked(schedule: RowSchedule, problem: RowProblem, most: int) -> RowSchedule:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import wgpu.backends.wgpu_native  # noqa: F401 (no engine's imports are timed)
+
 import sdgraph as sd
 from benchmarks.engines import Engine
 from benchmarks.workloads import Arrays
