@@ -1,6 +1,5 @@
 """Whole shaders that users write, as kernels."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -9,8 +8,12 @@ from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Sizes
 from sdgraph.base.errors import ConfigError
 from sdgraph.base.shapes import ArrayType, evaluate_shape
+from sdgraph.kernels.declarations import read_declarations
 from sdgraph.kernels.kernel import Kernel, Launch
 from sdgraph.kernels.values import Tensor
+
+#: What a plan shows for a workgroup size that only the WGSL compiler can work out.
+_UNKNOWN = (0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,8 @@ class Shader:
     """A compute shader in WGSL, and the workgroups to run it with.
 
     Its entry point is `main`. Its bindings are in group 0: the op's inputs as `read` storage, then
-    its outputs as `read_write` storage.
+    its outputs as `read_write` storage. The outputs start with arbitrary contents, so it must write
+    every element.
     """
 
     source: str
@@ -30,25 +34,20 @@ class Shader:
         object.__setattr__(self, "workgroups", as_grid(self.workgroups))
 
 
-def as_grid(workgroups: int | Sequence[int]) -> tuple[int, int, int]:
-    """One to three counts of workgroups, as three."""
+def as_grid(workgroups: int | Sequence[int], what: str = "workgroups") -> tuple[int, int, int]:
+    """One to three counts, as three."""
     counts = list(workgroups) if isinstance(workgroups, Sequence) else [workgroups]
     if not 1 <= len(counts) <= 3 or not all(isinstance(n, Integral) and n >= 0 for n in counts):
-        raise ConfigError(f"workgroups must be one to three counts, got {workgroups!r}")
+        raise ConfigError(f"{what} must be one to three counts, got {workgroups!r}")
     x, y, z, *_ = (*map(int, counts), 1, 1)
     return x, y, z
-
-
-def declared_workgroup_size(source: str) -> tuple[int, int, int]:
-    """The sizes in a shader's `@workgroup_size`."""
-    match = re.search(r"@workgroup_size\(([^)]*)\)", source)
-    return as_grid([int(n) for n in re.findall(r"\d+", match[1])] or [1] if match else [1])
 
 
 @dataclass(eq=False)
 class UserKernel(Kernel[Shader]):
     """Asks `write` for a shader whenever the sizes change."""
 
+    name: str
     write: Callable[[list[ArrayType], list[ArrayType]], Shader]
     input_types: Sequence[ArrayType]
     inputs: Sequence[Tensor]
@@ -61,10 +60,20 @@ class UserKernel(Kernel[Shader]):
         )
         shader = self.write(inputs, outputs)
         if not isinstance(shader, Shader):
-            raise ConfigError(f"an op's shader() must return an sd.Shader, got {shader!r}")
+            raise ConfigError(f"{self.name}: shader() must return an sd.Shader, got {shader!r:.80}")
         return shader
 
     def launches(self, schedule: Shader) -> list[Launch]:
-        size = declared_workgroup_size(schedule.source)
         reads, writes = tuple(self.inputs), tuple(self.outputs)
-        return [Launch(schedule.source, reads, writes, (), schedule.workgroups, size)]
+        buffers, size = read_declarations(schedule.source)
+        for buffer in buffers:
+            number = buffer.binding
+            access = "read" if number < len(reads) else "read_write"
+            if buffer.group or number >= len(reads + writes) or buffer.access != access:
+                raise ConfigError(
+                    f"the shader of {self.name} must bind, in group 0, its {len(reads)} inputs as "
+                    f"`read` storage and then its {len(writes)} outputs as `read_write` storage, "
+                    f"but {buffer} of group {buffer.group} is `{buffer.access}`"
+                )
+            buffer.require_dtype((reads + writes)[number].dtype, self.name)
+        return [Launch(schedule.source, reads, writes, (), schedule.workgroups, size or _UNKNOWN)]

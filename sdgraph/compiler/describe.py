@@ -99,6 +99,7 @@ def _user_kernel(node: Node, tensors: Mapping[Variable, Tensor]) -> UserKernel:
                 f"the device's limit of {format_bytes(tensors[variable].segments.nbytes)}"
             )
     return UserKernel(
+        node.op.name,
         node.op.shader,
         [ArrayType(x.shape, x.dtype) for x in node.inputs],
         [tensors[underlying(x)] for x in node.inputs],

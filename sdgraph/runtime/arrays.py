@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from sdgraph.base.dtypes import Array, DType
+from sdgraph.base.errors import HazardError
 from sdgraph.runtime.commands import Commands, Status, Stored, download
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ class DeviceArray:
         self.data = data
         #: The checks that must have passed for its elements to mean anything.
         self.statuses = statuses
+        #: The command of a context that writes it, for as long as that has not been submitted.
+        self.awaits: object = None
 
     @property
     def size(self) -> int:
@@ -47,6 +50,11 @@ class DeviceArray:
         """Where it lies on a wgpu device."""
         self.device.gpu  # noqa: B018 (raises for the NumPy device)
         assert isinstance(self.data, Stored)
+        if self.awaits is not None:
+            raise HazardError(
+                f"{self} is written by {self.awaits}, whose context has not been submitted; use "
+                "it in that context, or after the block has ended without an error"
+            )
         return self.data
 
     @property
@@ -57,7 +65,7 @@ class DeviceArray:
     def numpy(self) -> Array:
         """Wait for the device, and return a copy. This raises the error of a failed check."""
         if isinstance(self.data, Stored):
-            return download(self.device.gpu, self.data, self.statuses)
+            return download(self.device.gpu, self.stored, self.statuses)
         return self.data.copy()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:

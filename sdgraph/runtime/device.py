@@ -23,7 +23,9 @@ from sdgraph.kernels.storage import stored_bytes, to_stored
 from sdgraph.runtime import adapters
 from sdgraph.runtime.arrays import DeviceArray
 from sdgraph.runtime.commands import Stored
+from sdgraph.runtime.context import Context
 from sdgraph.runtime.gpu import Gpu, Stats
+from sdgraph.runtime.shaders import ComputeKernel
 from sdgraph.runtime.tuning import Tuner
 
 
@@ -138,6 +140,14 @@ class Device:
         if self._gpu is None:
             return DeviceArray(self, np.zeros(static(sizes), kind))
         return DeviceArray(self, self._allocate(static(sizes), kind))
+
+    def kernel(self, source: str, *, name: str = "kernel") -> ComputeKernel:
+        """Compile WGSL for a context. Its entry point is `main`, and its bindings are group 0's."""
+        return ComputeKernel(self, source, name)
+
+    def context(self, *, auto_barriers: bool = False) -> Context:
+        """A `with` block whose dispatches, copies and runs are submitted together as it ends."""
+        return Context(self, auto_barriers)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Stored:
         if dtype == float64:
