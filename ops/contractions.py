@@ -2,14 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import NUMBERS, accumulator, require_dtype
 from sdgraph.base.errors import ConfigError, ShapeError
-from sdgraph.base.shapes import as_axes, as_size, size_of
+from sdgraph.base.shapes import as_axes, size_of
 from sdgraph.graph.building import builder
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
@@ -135,8 +137,9 @@ def _multiply(a: _Term, b: _Term, needed: set[Label], sizes: dict[Label, Size]) 
 def tensordot(x1: Operand, x2: Operand, /, axes: Any = 2) -> Variable:
     """The sum of products over pairs of axes: two lists, or so many last of `x1`, first of `x2`."""
     a, b = promoted(x1, x2)
-    pair = axes if isinstance(axes, Iterable) else (range(-as_size(axes), 0), range(axes))
-    if len(pair := list(pair)) != 2 or (isinstance(axes, int) and axes < 0):
+    counted = isinstance(axes, int | np.integer) and axes >= 0
+    pair = (range(-axes, 0), range(axes)) if counted else axes
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
         raise ShapeError(f"axes must be a count, or a pair of lists of axes, got {axes!r}")
     left, right = as_axes(pair[0], a.ndim), as_axes(pair[1], b.ndim)
     if len(left) != len(right):
@@ -145,8 +148,9 @@ def tensordot(x1: Operand, x2: Operand, /, axes: Any = 2) -> Variable:
     kept = a.ndim - len(left)
     rows, summed, columns = a.shape[:kept], a.shape[kept:], b.shape[len(right) :]
     b = expect_shape(b, summed + columns, "with the summed axes first, x2")
-    a, b = (reshape(x, map(size_of, s)) for x, s in ((a, (rows, summed)), (b, (summed, columns))))
-    return reshape(a @ b, rows + columns)
+    length = size_of(summed)
+    product = reshape(a, (size_of(rows), length)) @ reshape(b, (length, size_of(columns)))
+    return reshape(product, rows + columns)
 
 
 @builder

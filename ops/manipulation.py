@@ -167,7 +167,7 @@ def diff(
 
 
 @builder
-def diagonal(x: Operand, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Variable:
+def diagonal(x: Operand, /, offset: Size = 0, axis1: int = 0, axis2: int = 1) -> Variable:
     """The elements `[i, i + offset]` of the two axes, which give way to a new last one."""
     x, offset = moveaxis(x, (axis1, axis2), (-2, -1)), as_size(offset)
     *stack, rows, columns = x.shape

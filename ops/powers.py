@@ -23,7 +23,7 @@ from sdgraph.kernels.values import Computed, Tensor, Value
 from sdgraph.ops.arithmetic import positive, square
 from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import ones_like
-from sdgraph.ops.exponential import log
+from sdgraph.ops.exponential import log, rsqrt, sqrt
 from sdgraph.ops.formulas import binary
 
 __all__ = ["pow"]
@@ -108,8 +108,10 @@ def pow(x1: Operand, x2: Operand, /) -> Variable:
     require_dtype(base.dtype, NUMBERS, "the dtype")
     known = x2 if isinstance(x2, int | float | np.integer | np.floating) else None
     if base.dtype.kind == "f":
-        if known in range(1, _MULTIPLIED + 1):
+        if known is not None and known in range(1, _MULTIPLIED + 1):
             return _multiply_out(base, int(known))
+        if known in (0.5, -0.5):
+            return sqrt(base) if known == 0.5 else rsqrt(base)
         return _float_power(base, exponent)
     if known is None:
         return IntegerPower().single(base, exponent)

@@ -58,8 +58,8 @@ def arange(
     )
     dtype = as_dtype(dtype, natural)
     require_dtype(dtype, NUMBERS, "dtype")
-    if dtype.kind != "f" and not any(isinstance(x, Dim) for x in (start, length)) and length:
-        to_array([int(start), int(start + step * (length - 1))], dtype)
+    if dtype.kind != "f" and not isinstance(start, Dim) and isinstance(length, int) and length:
+        to_array([int(start), int(start + step * (length - 1))], dtype)  # raises unless both fit
     positions = cast(iota(graph, length), promote(natural, accumulator(dtype)))
     positions = positions if step == 1 else positions * step
     return astype(positions if start == 0 else positions + start, dtype)

@@ -86,8 +86,10 @@ define("""
         power = multiply_modulo(power, power << ((gap >> 2u) & 1u), m);
         power = multiply_modulo(power, power << ((gap >> 1u) & 1u), m);
         power = multiply_modulo(power, power << (gap & 1u), m);
-        let significand = f32(multiply_modulo(power, digits.x % m, m)) / 8388608.0;
-        let size = disguise(significand) * bitcast<f32>(exponents.y << 23u);
+        let left = multiply_modulo(power, digits.x % m, m);
+        let normal = disguise(f32(left) / 8388608.0) * bitcast<f32>(exponents.y << 23u);
+        let subnormal = countLeadingZeros(left) >= exponents.y + 8u;  // which a product would flush
+        let size = select(normal, bitcast<f32>(left << (exponents.y - 1u)), subnormal);
         let rest = select(copy_sign(size, a), a, bits.x < bits.y);
         return select(nan(), rest, is_finite(a) & !is_nan(b) & (bits.y != 0u));
     }

@@ -1,0 +1,79 @@
+"""Writes `ops.md` from the functions' docstrings. Run it after adding a function."""
+
+import inspect
+from pathlib import Path
+from types import ModuleType
+
+import sdgraph as sd
+from sdgraph import ops
+from sdgraph.ops.unsupported import ALTERNATIVES
+
+PAGE = Path(__file__).with_name("ops.md")
+
+#: The array API standard's names that `sd` does not have, by the reason.
+LEFT_OUT = {
+    "There are no complex dtypes.": ["complex64", "complex128", "conj", "imag", "real"],
+    "WGSL has no such type. Data of these dtypes becomes int32, or int64 where it must.": [
+        "int8",
+        "int16",
+        "uint16",
+        "uint32",
+        "uint64",
+    ],
+    "A variable has no memory to share. Feed the array, or give it to `asarray`.": ["from_dlpack"],
+    "They are optional extensions. `vector_norm`, `diagonal`, `trace` and `outer` are in `sd`.": [
+        "fft",
+        "linalg",
+    ],
+}
+
+HEAD = """\
+# Functions
+
+`docs/make_ops.py` generates this page; `help(function)` has the signature and the rest.
+[Arrays](arrays.md) has the rules that they share.
+"""
+STANDARD = """\
+## Left out of the array API standard
+
+`sd` has every other function of the standard's 2025.12 revision, and takes the same arguments, but
+for `device=`: a variable belongs to a graph, so creation functions take `graph=`, and the device is
+chosen when the graph is run.
+"""
+
+
+def functions(namespace: ModuleType) -> list[str]:
+    """The names of a namespace's public functions."""
+    names = [name for name in namespace.__all__ if inspect.isfunction(getattr(namespace, name))]
+    return sorted(name for name in names if name not in ALTERNATIVES)
+
+
+def summary(namespace: ModuleType, name: str) -> str:
+    """The first paragraph of a function's docstring, on one line."""
+    function = getattr(namespace, name)
+    if function.__name__ != name and getattr(namespace, function.__name__, None) is function:
+        return f"Another name for `{function.__name__}`."
+    return " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split())
+
+
+def table(headings: tuple[str, str], rows: list[tuple[list[str], str]]) -> str:
+    """A Markdown table of names and sentences."""
+    cells = [(", ".join(f"`{n}`" for n in names), text.replace("|", r"\|")) for names, text in rows]
+    return "".join(f"| {left} | {right} |\n" for left, right in [headings, ("---", "---"), *cells])
+
+
+def render() -> str:
+    """The text of the page."""
+    parts = [HEAD]
+    titles = {ops: "sd", sd.nn: "sd.nn", sd.losses: "sd.losses", sd.random: "sd.random"}
+    for namespace, title in titles.items():
+        rows = [([name], summary(namespace, name)) for name in functions(namespace)]
+        parts += [f"## `{title}`\n", table(("function", "result"), rows)]
+    refusal = "The size of the result depends on the data, so it raises `UnsupportedError`. Use {}."
+    rows = [([name], refusal.format(instead)) for name, instead in ALTERNATIVES.items()]
+    rows += [(names, reason) for reason, names in LEFT_OUT.items()]
+    return "\n".join([*parts, STANDARD, table(("name", "reason"), rows)])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")
