@@ -36,9 +36,13 @@ def test_every_call_that_the_standard_allows_means_the_same_here():
                 continue
             found, where = ours[wanted.name], f"{name}: {wanted}"
             assert found.kind in (wanted.kind, found.POSITIONAL_OR_KEYWORD), where
-            assert wanted.kind == wanted.KEYWORD_ONLY or list(ours).index(found.name) == place, where
+            assert wanted.kind == wanted.KEYWORD_ONLY or list(ours).index(found.name) == place, (
+                where
+            )
             assert wanted.default is wanted.empty or found.default == wanted.default, where
-        assert all(ours[n].default is not inspect.Parameter.empty for n in ours.keys() - theirs), name
+        assert all(ours[n].default is not inspect.Parameter.empty for n in ours.keys() - theirs), (
+            name
+        )
 
 
 @pytest.mark.parametrize("namespace", [ops, sd.nn, sd.losses], ids=lambda each: each.__name__)
