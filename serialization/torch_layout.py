@@ -7,7 +7,7 @@ or say nothing, the weight is refused.
 
 import math
 from collections import defaultdict
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from sdgraph.base.errors import ConfigError, UnsupportedError
 from sdgraph.base.shapes import static
@@ -22,22 +22,14 @@ from sdgraph.ops.gather import GatherRows
 from sdgraph.ops.joining import Concat
 from sdgraph.ops.nn.convolution import Convolution
 from sdgraph.ops.nn.linear import Embedding
-from sdgraph.ops.nn.window_config import WindowConfig
 from sdgraph.ops.products import Matmul
-from sdgraph.ops.views import Permute, Reshape
+from sdgraph.ops.views import Permute
 from sdgraph.serialization.arrangement import Arrangement, permuted, unchanged
+from sdgraph.serialization.torch_images import Features, Images
 
 Flattened = Literal["channels_first", "channels_last"]
 #: How a variable is laid out, next to a weight that it comes from.
 _Form = Literal["same", "transposed", "other"]
-
-
-class _Features(NamedTuple):
-    """A last axis that holds a flattened image, whose channels were last."""
-
-    channels: int
-    #: Whether it is only that image, and has met no weight since.
-    plain: bool = True
 
 
 class TorchLayout:
@@ -50,11 +42,17 @@ class TorchLayout:
         self._views: dict[Variable, dict[Variable, _Form]] = {
             x: {x: "same"} for x in self._weighted if x.ndim > 1
         }
-        self._images: set[Variable] = set()
-        self._features: dict[Variable, _Features] = {}
+        self._images = Images()
         self._found: dict[Variable, set[Arrangement]] = defaultdict(set)
         self._refusals: dict[Variable, Exception] = {}
         self._walk(graph.nodes)
+        for matrix in self._images.unflattened if flattened != "channels_last" else ():
+            for weight in self._views.get(matrix, ()):
+                self._refusals[weight] = ConfigError(
+                    f"the result of {weight} is reshaped to an image with channels last; if the "
+                    "PyTorch model does the same, pass flattened='channels_last', and otherwise "
+                    "reshape to channels first in the graph, as it does, and then move them last"
+                )
 
     def arrangement(self, weight: Variable) -> Arrangement:
         """How PyTorch holds `weight`. It raises where that is not certain."""
@@ -93,11 +91,10 @@ class TorchLayout:
             self._pass_on(inner, outer)
 
     def _pass_on(self, source: Variable, target: Variable) -> None:
-        for marked in (self._data, self._weighted, self._images):
+        for marked in (self._data, self._weighted):
             if source in marked:
                 marked.add(target)
-        if source in self._features:
-            self._features[target] = self._features[source]
+        self._images.pass_on(source, target)
         if source in self._views and source.shape == target.shape:
             self._views[target] = dict(self._views[source])
 
@@ -109,10 +106,11 @@ class TorchLayout:
                 if onward := _form_after(node, x, form, self._meets_data(node)):
                     forms = self._views.setdefault(node.outputs[0], {})
                     forms[weight] = onward if forms.get(weight, onward) == onward else "other"
-        self._follow_images(node)
+        has_weights = not self._weighted.isdisjoint(node.inputs)
+        self._images.follow(node, has_weights)
         if self._meets_data(node):
             self._data.update(node.outputs)
-        elif not self._weighted.isdisjoint(node.inputs):
+        elif has_weights:
             self._weighted.update(node.outputs)
 
     def _meets_data(self, node: Node) -> bool:
@@ -124,15 +122,15 @@ class TorchLayout:
         if isinstance(op, Convolution) and slot == 1 and form == "same":
             return _convolution(weight, op)
         if isinstance(op, Matmul) and slot == 1 and weight.ndim == 2 and form != "other":
-            return self._dense(weight, form, self._features.get(node.inputs[0]))
+            return self._dense(weight, form, self._images.features.get(node.inputs[0]))
         if isinstance(op, Embedding | GatherRows) and form != "transposed":
             return unchanged(weight)
         if isinstance(op, ElementwiseOp | Concat) and self._meets_data(node):
-            on_image = weight.ndim > 2 and not self._images.isdisjoint(node.inputs)
+            on_image = weight.ndim > 2 and not self._images.images.isdisjoint(node.inputs)
             return None if on_image or form == "transposed" else unchanged(weight)
         return None
 
-    def _dense(self, weight: Variable, form: _Form, features: _Features | None) -> Arrangement:
+    def _dense(self, weight: Variable, form: _Form, features: Features | None) -> Arrangement:
         shape = static(weight.shape)
         if form == "same" and "weight" not in weight.name.rpartition("/")[2]:
             # Not an `nn.Linear`'s, so it lies however the model's author chose.
@@ -159,34 +157,6 @@ class TorchLayout:
             split = (shape[0] // features.channels, features.channels, shape[1])
             return Arrangement(split, (2, 1, 0), shape[::-1])
         return arrangement
-
-    def _follow_images(self, node: Node) -> None:
-        """Note which outputs are images with channels last, and which are such images flattened."""
-        op, y = node.op, node.outputs[0]
-        image = next((x for x in node.inputs if x in self._images), None)
-        flat = next((x for x in node.inputs if x in self._features), None)
-        if isinstance(op.config, WindowConfig):
-            if not op.config.channels_first:
-                self._images.add(y)
-        elif not y.ndim:
-            return
-        elif image is not None and isinstance(op, Reshape):
-            channels, merged = image.shape[-1], y.shape[-1]
-            if merged == channels:
-                self._images.update([y] if y.ndim > 2 else [])
-            elif isinstance(channels, int) and channels > 1 and merged % channels == 0:
-                self._features[y] = _Features(channels)
-        elif image is not None:
-            moved = isinstance(op, Permute) and op.config.axes[-1] != y.ndim - 1
-            if y.ndim > 2 and not moved:
-                self._images.add(y)
-        elif flat is not None and not isinstance(op, Matmul):
-            same = y.shape[-1] == flat.shape[-1]
-            if same or isinstance(op, Concat):
-                found = {self._features[x] for x in node.inputs if x in self._features}
-                plain = same and len(found) == 1 and self._weighted.isdisjoint(node.inputs)
-                features = self._features[flat]
-                self._features[y] = features if plain else features._replace(plain=False)
 
 
 def _form_after(node: Node, x: Variable, form: _Form, meets_data: bool) -> _Form | None:

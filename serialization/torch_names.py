@@ -1,19 +1,22 @@
 """The names that a PyTorch `state_dict` gives to the weights of `sd.layers`.
 
 Most only have dots for slashes. `torch.nn.MultiheadAttention` has names of its own, and keeps
-several weights in one tensor.
+several weights in one tensor. `torch.nn.LSTM` and `GRU` put the layer's number after each name.
 """
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Container, Iterator, Mapping
 
 from sdgraph.base.errors import GraphError
 from sdgraph.base.shapes import static
 from sdgraph.graph.variable import Variable
 from sdgraph.serialization.arrangement import Arrangement, Entry
 
+_RECURRENT = re.compile(r"(.*?\.)?(?:(l\d+(?:_reverse)?)\.)?((?:weight|bias)_[ih]h)")
 
-def torch_entries(weights: list[Variable]) -> dict[str, Entry]:
-    """The tensors that hold `weights`, by name."""
+
+def torch_entries(weights: list[Variable], present: Container[str]) -> dict[str, Entry]:
+    """The tensors that hold `weights`, by name, for a file in which some names are `present`."""
     by_name = {x.name: x for x in weights}
     scopes = [name.removesuffix("wq") for name in by_name if name.endswith("/wq")]
     named = [found for scope in scopes for found in _attention(scope, by_name)]
@@ -21,7 +24,10 @@ def torch_entries(weights: list[Variable]) -> dict[str, Entry]:
     named += [(x.name, Entry((x,))) for x in weights if x not in taken]
     entries: dict[str, Entry] = {}
     for name, entry in named:
-        first = entries.setdefault(name.replace("/", "."), entry)
+        name = name.replace("/", ".")
+        if name not in present and (found := _RECURRENT.fullmatch(name)):  # a cell's has no number
+            name = f"{found[1] or ''}{found[3]}_{found[2] or 'l0'}"
+        first = entries.setdefault(name, entry)
         if first is not entry:
             raise GraphError(
                 f"{first.variables[0]} and {entry.variables[0]} have the same name to PyTorch"

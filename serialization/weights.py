@@ -1,7 +1,7 @@
 """Weights without their graph, in npz and safetensors files. Loading is all or nothing."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -53,7 +53,8 @@ def save_weights(
 
     `layout` and `flattened` are those of `load_weights`.
     """
-    entries, path = _entries(graph, layout, flattened), as_path(path)
+    _check_arguments(graph, layout, flattened)
+    entries, path = _entries(graph, layout), as_path(path)
     file_format = _format_of(path)
     for name in entries:
         if not file_format.takes_name(name):
@@ -84,9 +85,11 @@ def load_weights(
         flattened: for `"torch"`, where the channels were when that model flattened an image for a
             dense layer: `"channels_first"`, as they usually are, or `"channels_last"`.
     """
-    entries, path = _entries(graph, layout, flattened), as_path(path)
+    _check_arguments(graph, layout, flattened)
+    path = as_path(path)
     with reading(path), _format_of(path).open(path) as source:
         names = set(source.names)
+        entries = _entries(graph, layout, names)
         matched = {name: entry for name, entry in entries.items() if name in names}
         unmatched = Unmatched(
             [name for name in entries if name not in names],
@@ -124,8 +127,7 @@ def _format_of(path: Path) -> _Format:
     return _FORMATS[path.suffix.lower()]
 
 
-def _entries(graph: Graph, layout: Layout, flattened: Flattened | None) -> dict[str, Entry]:
-    """The model's own parameters and states, by their names in a file."""
+def _check_arguments(graph: Graph, layout: Layout, flattened: Flattened | None) -> None:
     require_graph(graph)
     if layout not in ("native", "torch"):
         raise ConfigError(f"layout must be 'native' or 'torch', got {layout!r}")
@@ -136,13 +138,19 @@ def _entries(graph: Graph, layout: Layout, flattened: Flattened | None) -> dict[
             "flattened must be 'channels_first' or 'channels_last', with layout='torch'; "
             f"got {flattened!r}"
         )
+
+
+def _entries(graph: Graph, layout: Layout, present: Container[str] = ()) -> dict[str, Entry]:
+    """The model's own parameters and states, by their names in a file."""
     omitted = left_out(graph)
     weights = [
         x
         for x in graph.leaves
         if x.kind in ("parameter", "state") and x not in omitted and x.name not in (COUNTER, RANK)
     ]
-    return torch_entries(weights) if layout == "torch" else {x.name: Entry((x,)) for x in weights}
+    if layout == "torch":
+        return torch_entries(weights, present)
+    return {x.name: Entry((x,)) for x in weights}
 
 
 def _arrangements(

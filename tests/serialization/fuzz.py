@@ -21,7 +21,6 @@ import numpy as np
 
 import sdgraph as sd
 from tests.ops.record import Built, all_records
-from tests.serialization import sample
 from tests.serialization.graphs import account, read_parts, reloaded, write_parts
 
 NUMBERS = [0, 1, -1, 2, 3, 64, 65, 10**6, 2**31 - 1, 2**32, 2**63, 2**64, -(2**63), 10**400]
@@ -103,20 +102,31 @@ def mutate_member(data, rng):
     return result.getvalue()
 
 
+def small_graph():
+    """Has every field of the format. The records bring the ops."""
+    g = sd.Graph()
+    h = sd.layers.dense(sd.nn.dropout(g.placeholder("x", ("n", 2)), 0.5), 3, name="fc")
+    half = g.parameter("half", value=np.float16(0.5)).freeze()
+    loss = sd.sum(sd.where(g.constant([True, False, True]), h, half))
+    g.state("empty", (0, 3), "int64")
+    g.outputs = [sd.recompute(sd.tanh, loss), sd.grad(loss, g["fc/bias"])]
+    return g
+
+
 class Fuzzer:
     """Each method in `KINDS` loads one mutated file, and checks what it gets."""
 
     KINDS = ("damaged_graph", "edited_tensor_header", "edited_graph", "edited_record", "weights")
 
     def __init__(self, folder):
-        self.folder, self.graph = folder, sample.build()
+        self.folder, self.graph = folder, small_graph()
         self.account = account(self.graph)
         self.records = [record for records in all_records().values() for record in records]
         sd.save(self.graph, folder / "sample.sdg")
         sd.save_weights(self.graph, folder / "sample.safetensors")
         sd.save_weights(self.graph, folder / "sample.npz")
         np.savez_compressed(folder / "compressed.npz", **np.load(folder / "sample.npz"))
-        self.target = sample.build()
+        self.target = small_graph()
 
     def run(self, kind, seed):
         """Whether the file loaded."""

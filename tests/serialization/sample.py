@@ -38,6 +38,7 @@ def build():
     )
     h = sd.cond(sd.sum(h) > 0, sd.sin, sd.cos, h)
     h = sd.nn.dropout(sd.concat([h, words / tokens.shape[1]], axis=1), 0.25)
+    h = sd.nn.gelu(sd.cumulative_sum(h, axis=1)) + sd.einsum("ab,ab->a", h, h)[:, None] / 9
     logits = sd.layers.dense(h, 4, name="head")
     allowed = g.constant([True, True, True, False], name="allowed")
     logits = (logits * g.parameter("half", value=np.float16(0.5)).freeze()).rename("logits")

@@ -108,6 +108,6 @@ def test_a_writer_keeps_to_the_limits_of_a_reader(g, path, monkeypatch):
 @pytest.mark.parametrize("kind", Fuzzer.KINDS)
 def test_a_sample_of_mutated_files(tmp_path, kind):
     fuzzer = Fuzzer(tmp_path)
-    loaded = [fuzzer.run(kind, seed) for seed in range(20 if kind == "edited_graph" else 60)]
+    loaded = [fuzzer.run(kind, seed) for seed in range(80)]
     assert not all(loaded)
     assert any(loaded) or kind in ("damaged_graph", "edited_tensor_header")

@@ -50,13 +50,14 @@ def test_a_square_matrix_that_is_no_layers_is_refused(g, tmp_path):
         load_square(g, tmp_path, "projection")
 
 
-def flattened(g):
-    h = sd.layers.conv2d(g.placeholder("x", ("n", 2, 2, 1)), 3, 1, name="conv")
-    return h.reshape(-1, 12)
+def flattened(g, groups=None):
+    h = sd.layers.conv2d(g.placeholder("x", ("n", 2, 2, 1)), 4, 1, name="conv")
+    return (sd.layers.group_norm(h, groups) if groups else h).reshape(-1, 16)
 
 
-def test_a_flattened_image_must_be_explained(g, tmp_path):
-    sd.layers.dense(sd.recompute(sd.nn.relu, flattened(g)), 2, name="fc")
+@pytest.mark.parametrize("groups", [None, 1, 2, 4])
+def test_a_flattened_image_must_be_explained(g, tmp_path, groups):
+    sd.layers.dense(sd.recompute(sd.nn.relu, flattened(g, groups)), 2, name="fc")
     with pytest.raises(sd.ConfigError, match="flattened='channels_first'"):
         sd.save_weights(g, tmp_path / "w.npz", layout="torch")
 
@@ -65,6 +66,28 @@ def test_a_norm_after_flattening_is_refused(g, tmp_path):
     sd.layers.dense(sd.layers.batch_norm(flattened(g)), 2, name="fc")
     with pytest.raises(sd.UnsupportedError, match="flattened image"):
         sd.save_weights(g, tmp_path / "w.npz", layout="torch", flattened="channels_first")
+
+
+@pytest.mark.parametrize("like_torch", [False, True])
+def test_a_vector_that_becomes_an_image_must_be_explained(g, tmp_path, like_torch):
+    h = sd.layers.dense(g.placeholder("x", ("n", 3)), 8).reshape(-1, 2, 2, 2)
+    sd.layers.conv2d(sd.nn.relu(sd.moveaxis(h, 1, 3) if like_torch else h), 1, 1)
+    if not like_torch:
+        with pytest.raises(sd.ConfigError, match="reshaped to an image"):
+            sd.save_weights(g, tmp_path / "w.npz", layout="torch")
+    order = None if like_torch else "channels_last"
+    sd.save_weights(g, tmp_path / "w.npz", layout="torch", flattened=order)
+    np.testing.assert_array_equal(
+        np.load(tmp_path / "w.npz")["dense.weight"], g["dense/weight"].value.T
+    )
+
+
+def test_pooling_and_norms_flatten_nothing(g, tmp_path):
+    h = sd.layers.conv2d(g.placeholder("x", ("n", 2, 2, 1)), 4, 1)
+    h = sd.layers.conv2d(sd.layers.group_norm(sd.layers.dense(h, 4), 2), 4, 1)
+    sd.layers.dense(sd.mean(h, axis=(1, 2), keepdims=True).reshape(-1, 4), 4, name="fc")
+    sd.save_weights(g, tmp_path / "w.npz", layout="torch")
+    np.testing.assert_array_equal(np.load(tmp_path / "w.npz")["fc.weight"], g["fc/weight"].value.T)
 
 
 @pytest.fixture
@@ -144,3 +167,30 @@ def test_one_dimensional_and_transposed_convolutions(torch, g, rng, tmp_path):
         weights = g.parameter(f"{number}/weight", (2, 2, 2)), g.parameter(f"{number}/bias", (2,))
         y = function(y, *weights, stride=stride, data_format="NCW")
     check_against(torch, module, module, y, rng.random((2, 2, 5), np.float32), tmp_path)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("key_width", [4, 3])
+def test_multi_head_attention(torch, g, rng, tmp_path, key_width):
+    attention = torch.nn.MultiheadAttention(4, 2, kdim=key_width, batch_first=True)
+    x = g.placeholder("x", ("n", 3, 4))
+    y = sd.layers.multi_head_attention(x, x[..., :key_width], x, num_heads=2, name="0")
+
+    def forward(x):
+        return attention(x, x[..., :key_width], x)[0]
+
+    feed = rng.normal(size=(2, 3, 4)).astype(np.float32)
+    check_against(torch, torch.nn.Sequential(attention), forward, y, feed, tmp_path)
+
+
+@pytest.mark.peers
+def test_recurrent_layers(torch, g, rng, tmp_path):
+    gru = torch.nn.GRU(6, 2, batch_first=True)
+    lstm = torch.nn.LSTM(2, 2, num_layers=2, bidirectional=True, batch_first=True)
+    y = sd.layers.gru(g.placeholder("x", ("n", 3, 6)), 2, name="0")[0]
+    for number in range(2):
+        ahead = sd.layers.lstm(y, 2, name=f"1/l{number}")[0]
+        back = sd.layers.lstm(y, 2, name=f"1/l{number}_reverse", reverse=True)[0]
+        y = sd.concat([ahead, back], axis=-1)
+    module, feed = torch.nn.Sequential(gru, lstm), rng.normal(size=(2, 3, 6)).astype(np.float32)
+    check_against(torch, module, lambda x: lstm(gru(x)[0])[0], y, feed, tmp_path)
