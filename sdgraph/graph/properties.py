@@ -61,7 +61,8 @@ def encode(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return [encode(item) for item in value]
     if isinstance(value, Dim):
-        return {"$dim": [[n, *map(_encode_atom, atoms)] for atoms, n in value.terms.items()]}
+        terms = sorted(value.terms.items(), reverse=True)  # so that equal dims give equal text
+        return {"$dim": [[n, *map(_encode_atom, atoms)] for atoms, n in terms]}
     if isinstance(value, Tagged):
         return {value.tag: value.to_json()}
     if isinstance(value, np.dtype):
