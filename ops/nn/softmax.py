@@ -6,7 +6,8 @@ from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.casting import stop_gradient
-from sdgraph.ops.exponential import exp, log
+from sdgraph.ops.comparison import where
+from sdgraph.ops.exponential import exp, log1p
 from sdgraph.ops.joining import AxisConfig
 from sdgraph.ops.nn.normalization import widened
 from sdgraph.ops.reductions import max, sum
@@ -46,7 +47,10 @@ class Softmax(_Normalised):
 class LogSoftmax(_Normalised):
     def expand(self, x: Variable) -> Variables:
         shifted = self.shifted(x)
-        return [cast(shifted - log(self.total(exp(shifted))), x.dtype)]
+        # The peak's own 1 is kept out of the sum, or a probability near 1 would lose its digits.
+        peaks = cast(shifted == 0, shifted.dtype)
+        rest = self.total(where(shifted == 0, 0, exp(shifted))) + (self.total(peaks) - 1)
+        return [cast(shifted - log1p(rest), x.dtype)]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         y, g = widened(outputs[0]), widened(cotangents[0])
