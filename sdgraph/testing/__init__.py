@@ -1,3 +1,6 @@
-"""Checks for custom ops and gradients."""
+"""Checks for custom ops and gradients. They raise `AssertionError`, and need no test framework."""
 
-__all__: list[str] = []
+from sdgraph.testing.gradients import check_gradients
+from sdgraph.testing.operations import check_op
+
+__all__ = ["check_gradients", "check_op"]

@@ -1,0 +1,111 @@
+"""The unusual ways in which the checks evaluate a graph: without updates, widened, over garbage."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sdgraph.base.dtypes import Array, float64
+from sdgraph.base.errors import Error
+from sdgraph.compiler.pipeline import lower
+from sdgraph.compiler.program import Program, Repeat
+from sdgraph.graph.op import Variables
+from sdgraph.graph.tape import recording_of
+from sdgraph.graph.variable import Variable
+from sdgraph.graph.walk import needed_nodes
+from sdgraph.runtime.device import Device
+from sdgraph.runtime.evaluator import evaluate
+from sdgraph.runtime.executor import Executor
+from sdgraph.runtime.feeds import Feeds, Signature
+from sdgraph.runtime.runners import GpuRunner, NumpyRunner, Planner
+
+
+@contextmanager
+def failing_as_assertion(what: str) -> Iterator[None]:
+    """Report an error of the library's as the failure of a check."""
+    try:
+        yield
+    except Error as error:
+        raise AssertionError(f"{what}: {error}") from error
+
+
+def program_for(outputs: Variables) -> Program:
+    """The program for variables of the current tape, with no update, so random draws repeat."""
+    return Program(recording_of(outputs[0].graph).tape, needed_nodes(outputs), outputs, {})
+
+
+def runs_on_numpy(program: Program) -> bool:
+    """Whether every op that is left after expansion has a reference."""
+    nodes = lower(program, training=False, for_numpy=True).all_nodes()
+    return all(isinstance(node.op, Repeat) or node.op.defines("reference") for node in nodes)
+
+
+def runs_as_shaders(program: Program) -> bool:
+    """Whether it has no float64, and no op that has only a reference."""
+    program = lower(program, training=False)
+    nodes = [node for node in program.all_nodes() if not isinstance(node.op, Repeat)]
+    variables = [*program.leaves(), *(y for node in nodes for y in node.outputs)]
+    has_kernels = all(node.op.has_kernel(node.inputs) for node in nodes)
+    return has_kernels and all(variable.dtype != float64 for variable in variables)
+
+
+def compiled(
+    program: Program, device: Device, feeds: Feeds | None, training: bool
+) -> Callable[[], Sequence[Array]]:
+    """A function that runs the program, with the values that its leaves have at that time."""
+    runner = (
+        NumpyRunner(program, training, device)
+        if device.is_numpy
+        else GpuRunner(Planner(program, training, device.info), device)
+    )
+    return lambda: [np.asarray(result) for result in runner.run(feeds, True, 1)]
+
+
+class Widened:
+    """A program evaluated by NumPy with every float as a float64, whatever its ops declare."""
+
+    def __init__(self, declared: Program, feeds: Feeds | None, training: bool) -> None:
+        program = lower(declared, training=training, for_numpy=True)
+        signature = Signature(declared, program)
+        fed = {x: np.asarray(data) for x, data in signature.convert(feeds).items()}
+        self._sizes = signature.sizes({x: data.shape for x, data in fed.items()})
+        fed |= {x: x.cell.read() for x in program.leaves() if x.cell}
+        self._given = {x: a.astype(float64) if a.dtype.kind == "f" else a for x, a in fed.items()}
+
+        twins: dict[Variable, Variable] = {}
+        nodes = []
+        for node in program.nodes:
+            op = node.op
+            if op.config.fields().get("dtype") in ("float16", "float32"):
+                op = type(op)(op.config.replace(dtype="float64"))
+            twin = replace(node, op=op, inputs=tuple(twins.get(x, x) for x in node.inputs))
+            twin.outputs = tuple(
+                Variable(y.tape, y.kind, y.shape, float64 if y.dtype.kind == "f" else y.dtype)
+                for y in node.outputs
+            )
+            for old, new in zip(node.outputs, twin.outputs, strict=True):
+                twins[old], new.node = new, twin
+            nodes.append(twin)
+        outputs = [twins.get(y, y) for y in program.outputs]
+        self._program = replace(program, nodes=nodes, outputs=outputs)
+
+    def run(self, leaf: Variable, value: Array, everything: bool = False) -> Sequence[Array]:
+        """The outputs, or with `everything` the results of every op, with one leaf replaced."""
+        program = self._program
+        if everything:
+            program = replace(program, outputs=[y for node in program.nodes for y in node.outputs])
+        return evaluate(program, self._given | {leaf: value}, self._sizes)
+
+
+def run_over_garbage(executor: Executor, feeds: Feeds | None, byte: int) -> Any:
+    """Run with every temporary and output full of `byte` first. Floats of 255s are NaN."""
+    runner = executor.runner
+    if isinstance(runner, GpuRunner):
+        gpu, bound = executor.device.gpu, runner.prepare(runner.convert(feeds)).bound
+        with gpu.locked():
+            for buffer, handle in bound.handles.items():
+                if buffer.role == "temporary":
+                    gpu.write(handle, np.full(handle.nbytes, byte, np.uint8))
+    return executor.run(feeds)
