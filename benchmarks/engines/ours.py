@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import wgpu.backends.wgpu_native  # noqa: F401 (no engine's imports are timed)
+import networkx  # noqa: F401 (no engine's imports are timed)
+import wgpu.backends.wgpu_native  # noqa: F401
 
 import sdgraph as sd
 from benchmarks.engines import Engine

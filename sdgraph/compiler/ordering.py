@@ -11,8 +11,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import networkx
-
 from sdgraph.compiler.grouping import Group
 from sdgraph.graph.variable import Variable
 
@@ -29,6 +27,8 @@ def order_groups(
     groups: Sequence[Group], updates: Mapping[Variable, Variable]
 ) -> list[Group | Commit]:
     """An order close to the program's. An update with no `Commit` in it is in place."""
+    import networkx  # on first use: it is a third of the time of `import sdgraph`
+
     home = {value: group for group in groups for value in group.made}
     readers: defaultdict[Variable, list[Group]] = defaultdict(list)
     flow: networkx.DiGraph[Group | Commit] = networkx.DiGraph()

@@ -7,13 +7,13 @@ import shutil
 import subprocess
 from typing import TYPE_CHECKING
 
-import networkx
-
 from sdgraph.base.dims import evaluate
 from sdgraph.base.tables import printable, table
 from sdgraph.graph.variable import Variable
 
 if TYPE_CHECKING:
+    import networkx
+
     from sdgraph.graph.graph import Graph
 
 #: Graphviz takes too long over more nodes than this, so a notebook shows the table.
@@ -43,6 +43,8 @@ def summary(graph: Graph) -> str:
 
 def to_networkx(graph: Graph) -> networkx.DiGraph[str]:
     """A vertex for each variable, with the attributes `kind`, `op`, `shape` and `dtype`."""
+    import networkx
+
     result: networkx.DiGraph[str] = networkx.DiGraph()
     for v in _variables(graph):
         op = v.node.op.name if v.node else None
