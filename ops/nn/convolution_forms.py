@@ -8,14 +8,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from sdgraph.base.dims import Size
-from sdgraph.base.dtypes import accumulator
 from sdgraph.base.shapes import Shape, size_of
-from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
+from sdgraph.ops.nn.depthwise_sums import OverPositions, OverTaps
 from sdgraph.ops.nn.phases import Phases
 from sdgraph.ops.nn.windows import Window
-from sdgraph.ops.reductions import sum
-from sdgraph.ops.views import expand_dims, moveaxis, permute_dims, reshape
+from sdgraph.ops.views import broadcast_to, expand_dims, moveaxis, permute_dims, reshape
 
 
 class Forms(ABC):
@@ -82,35 +80,36 @@ class Products(Forms):
 
 @dataclass(frozen=True)
 class DepthwiseSums(Forms):
-    """As reductions, for one input channel in each group, whose sums are too short for tiles."""
+    """As plain sums, for one input channel in each group, where there is no matrix to tile."""
 
     window: Window
     groups: Size
 
     def output(self, x: Variable, w: Variable) -> Variable:
-        total = self._sum(self._patches(x), self._grouped(w), self.window.tap_axes)
-        return reshape(total, (*total.shape[:-2], w.shape[-1]))
+        weights = reshape(w, (size_of(self.window.kernel), w.shape[-1]))
+        return OverTaps().single(self._patches(x, w.shape[-1]), weights)
 
     def image_gradient(self, w: Variable, g: Variable) -> Variable:
-        spread = self.window.spread(g)
-        spread = reshape(spread, (*spread.shape[:-1], *self._grouped(w).shape[-2:]))
-        return self._sum(spread, self._grouped(w), (*self.window.tap_axes, -1))
+        spread = self._as_taps(self.window.spread(g), (g.shape[0], *self.window.pixels))
+        return OverTaps().single(spread, self._as_taps(w, ()))
 
     def weight_gradient(self, x: Variable, g: Variable) -> Variable:
-        pairs = (self.groups, g.shape[-1] // self.groups)
-        weights = expand_dims(reshape(g, (*g.shape[:-1], *pairs)), self.window.tap_axes)
-        total = self._sum(self._patches(x), weights, tuple(range(g.ndim - 1)))
+        total = OverPositions().single(self._patches(x, g.shape[-1]), g)
         return reshape(total, (*self.window.kernel, 1, g.shape[-1]))
 
-    def _patches(self, x: Variable) -> Variable:
-        return expand_dims(self.window.patches(x), -1)
+    def _patches(self, x: Variable, outputs: Size) -> Variable:
+        """The patches, with one axis of taps, and each channel once for each of its outputs."""
+        patches = expand_dims(self.window.patches(x), -1)
+        patches = broadcast_to(patches, (*patches.shape[:-1], outputs // self.groups))
+        return reshape(
+            patches, (x.shape[0], *self.window.positions, size_of(self.window.kernel), outputs)
+        )
 
-    def _grouped(self, w: Variable) -> Variable:
-        return reshape(w, (*w.shape[:-2], self.groups, w.shape[-1] // self.groups))
-
-    def _sum(self, a: Variable, b: Variable, axes: tuple[int, ...]) -> Variable:
-        wide = accumulator(a.dtype)
-        return cast(sum(cast(a, wide) * cast(b, wide), axes), a.dtype)
+    def _as_taps(self, x: Variable, before: Shape) -> Variable:
+        """`(*before, taps, groups)`, where the outputs of one group count as further taps."""
+        taps, multiplier = size_of(self.window.kernel), x.shape[-1] // self.groups
+        split = reshape(x, (*before, taps, self.groups, multiplier))
+        return reshape(split.mT, (*before, taps * multiplier, self.groups))
 
 
 @dataclass(frozen=True)

@@ -208,20 +208,26 @@ def test_random_pools(torch, seed):
 
 LARGE = [
     ("conv2d", [(3, 27, 29, 12), (3, 3, 12, 68), (68,)], {"padding": "same"}),
-    ("depthwise_conv2d", [(4, 41, 43, 8), (3, 3, 8, 1), (8,)], {"padding": 1}),
+    ("depthwise_conv2d", [(5, 41, 43, 8), (3, 3, 8, 1), (8,)], {"padding": 1}),
     ("conv2d", [(2, 47, 50, 66), (3, 3, 66, 13)], {"stride": 2, "padding": 1}),
     ("conv2d", [(2, 10, 9, 264), (3, 3, 132, 16)], {"groups": 2, "data_format": "NCHW"}),
     ("conv_transpose2d", [(2, 24, 25, 32), (4, 4, 20, 32)], {"stride": 2, "padding": 1}),
     ("depthwise_conv2d", [(2, 39, 40, 5), (7, 7, 5, 2)], {"stride": 2, "data_format": "NCHW"}),
     ("conv1d", [(1, 70000, 3), (5, 3, 2)], {"dilation": 3}),
+    ("depthwise_conv2d", [(3, 61, 58, 12), (5, 4, 12, 2)], {"stride": (2, 3), "padding": "same"}),
+    ("depthwise_conv2d", [(1, 50, 51, 4), (9, 8, 4, 1)], {"padding": "same"}),
+    ("conv1d", [(3, 9001, 6), (4, 1, 6)], {"groups": 6, "dilation": 2}),
+    ("conv3d", [(2, 11, 21, 23, 8), (2, 3, 2, 1, 8)], {"groups": 8, "padding": 1}),
+    ("conv_transpose2d", [(2, 33, 35, 16), (4, 4, 1, 16)], {"groups": 16, "stride": 2}),
 ]
 
 
 @pytest.mark.parametrize(("name", "shapes", "settings"), LARGE if ALL else LARGE[:2])
-def test_sizes_that_take_large_tiles_and_split_sums(torch, rng, name, shapes, settings):
+@pytest.mark.parametrize("symbolic", [False, True] if ALL else [False])
+def test_sizes_that_take_large_tiles_and_split_sums(torch, rng, name, shapes, settings, symbolic):
     arrays = [rng.uniform(0, 1, shape).astype(np.float32) for shape in shapes]
     theirs = torch_convolution(torch, name, settings)
-    compare(torch, getattr(sd.nn, name), theirs, arrays, settings, devices(0)[1:])
+    compare(torch, getattr(sd.nn, name), theirs, arrays, settings, devices(symbolic)[1:], symbolic)
 
 
 @pytest.mark.parametrize("name", ["adaptive_max_pool2d", "adaptive_avg_pool2d"])
