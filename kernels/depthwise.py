@@ -130,26 +130,26 @@ class SumOverTaps(_Depthwise, Kernel[Blocking]):
         return [self._finish(code, blocks)]
 
 
-class Strips(NamedTuple):
-    """The blocks are cut into `count` strips, whose sums a reduction then adds up."""
+class StripSchedule(NamedTuple):
+    """The blocks are cut into strips, whose sums a reduction then adds up."""
 
     blocking: Blocking
-    count: int
+    strips: int
     total: RowSchedule
 
 
-class SumOverPositions(_Depthwise, Kernel[Strips]):
+class SumOverPositions(_Depthwise, Kernel[StripSchedule]):
     """Gives `(taps, channels)`, where `other` is `(images, height, width, channels)`."""
 
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> Strips:
+    def schedule(self, device: DeviceInfo, sizes: Sizes) -> StripSchedule:
         blocking = self._blocking(device, sizes)
         blocks = evaluate(size_of(self._grid(blocking)), sizes)
         idle = _BUSY[device.schedule] // max(evaluate(self.channels, sizes) // self.lanes, 1)
         count = max(-(-blocks // _MAX_STEPS), min(idle, blocks // 8), 1)
-        return Strips(blocking, count, self._total(count)[1].schedule(device, sizes))
+        return StripSchedule(blocking, count, self._total(count)[1].schedule(device, sizes))
 
-    def launches(self, schedule: Strips) -> list[Launch]:
-        blocking, (partials, total) = schedule.blocking, self._total(schedule.count)
+    def launches(self, schedule: StripSchedule) -> list[Launch]:
+        blocking, (partials, total) = schedule.blocking, self._total(schedule.strips)
         code = Code(blocking.workgroup_size, vectorise=self.lanes > 1)
         strips, blocks = partials.shape[0], size_of(self._grid(blocking))
         share, sums = ceil_divide(blocks, strips), [f"sum{tap}" for tap in range(self.taps)]

@@ -44,18 +44,24 @@ class Products(Forms):
         return self._image(rows, (x.shape[0], *self.window.positions, w.shape[-1]))
 
     def image_gradient(self, w: Variable, g: Variable) -> Variable:
-        """One product for each group and phase, over only the taps that reach that phase."""
+        """Phases that use the same taps are columns of one product. Otherwise each has its own."""
         phases, groups = Phases(self.window), self.groups
         taps, count = size_of(phases.window.kernel), size_of(phases.counts)
+        apart, together = (1, count) if phases.are_alike else (count, 1)
         inputs, outputs = w.shape[-2], w.shape[-1] // groups
-        weights = reshape(phases.split_taps(w, 0), (taps, count, inputs, groups, outputs))
+        weights = reshape(
+            phases.split_taps(w, 0), (taps, apart, together * inputs, groups, outputs)
+        )
         weights = permute_dims(weights, (3, 1, 0, 4, 2))
-        weights = reshape(weights, (groups * count, taps * outputs, inputs))
+        weights = reshape(weights, (groups * apart, taps * outputs, together * inputs))
         rows = g.shape[0] * size_of(phases.window.pixels)
-        spread = reshape(phases.spread(g), (rows, taps, count, groups, outputs))
-        spread = permute_dims(spread, (3, 2, 0, 1, 4))
-        products = reshape(spread, (groups * count, rows, taps * outputs)) @ weights
-        products = permute_dims(reshape(products, (groups, count, rows, inputs)), (2, 1, 0, 3))
+        spread = phases.window.spread(g) if phases.are_alike else phases.spread(g)
+        spread = permute_dims(
+            reshape(spread, (rows, taps, apart, groups, outputs)), (3, 2, 0, 1, 4)
+        )
+        products = reshape(spread, (groups * apart, rows, taps * outputs)) @ weights
+        products = reshape(products, (groups, apart, rows, together, inputs))
+        products = permute_dims(products, (2, 1, 3, 0, 4))
         shape = (g.shape[0], *phases.window.pixels, *phases.counts, groups * inputs)
         return phases.interleave(reshape(products, shape))
 

@@ -5,7 +5,7 @@ With stride `s`, padded pixel `q * s + r` is reached only by the taps `j * s + r
 and no product is spent on the taps that cannot reach it. Everything here is a view.
 """
 
-from sdgraph.base.dims import Size, ceil_divide
+from sdgraph.base.dims import Size, ceil_divide, is_nonnegative
 from sdgraph.base.shapes import Shape
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.nn.windows import Window
@@ -14,7 +14,7 @@ from sdgraph.ops.views import broadcast_to, expand_dims, permute_dims, reshape
 
 
 class Phases:
-    """The phases of a window. An axis that is dilated keeps its stride, and has one phase.
+    """The phases of a window. An axis whose windows leave gaps keeps its stride, and has one phase.
 
     Attributes:
         counts: the number of phases along each axis.
@@ -23,8 +23,12 @@ class Phases:
 
     def __init__(self, whole: Window) -> None:
         self.whole, self.rank = whole, len(whole.kernel)
-        steps = zip(whole.strides, whole.dilations, strict=True)
-        self.counts = tuple(stride if dilation == 1 else 1 for stride, dilation in steps)
+        self.counts = tuple(
+            stride if dilation == 1 and is_nonnegative(taps - stride) else 1
+            for taps, stride, dilation in zip(
+                whole.kernel, whole.strides, whole.dilations, strict=True
+            )
+        )
         axes = list(enumerate(self.counts))
         #: The pixels of the interleaved phases that lie in the padding, before the image.
         self.skipped = tuple(whole.pads[n][0] % count for n, count in axes)
@@ -34,6 +38,11 @@ class Phases:
             pads=tuple((whole.pads[n][0] // count, 0) for n, count in axes),
             pixels=tuple(ceil_divide(whole.pixels[n] + self.skipped[n], c) for n, c in axes),
         )
+
+    @property
+    def are_alike(self) -> bool:
+        """Whether the kernel divides evenly, so that every phase has all of its taps."""
+        return tuple(self._times_counts(self.window.kernel)) == self.whole.kernel
 
     def split_taps(self, x: Variable, axis: int) -> Variable:
         """Takes the whole kernel's axes, at `axis`, to `(*taps, *counts)`, with 0 past its end."""

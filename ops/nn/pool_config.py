@@ -114,7 +114,7 @@ class AdaptivePoolConfig(PoolingConfig):
     """The settings of a pool that is told the size of its output. None keeps an axis as it is."""
 
     output_size: OutputSize
-    data_format: str
+    data_format: str = "NHWC"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -134,13 +134,13 @@ class AdaptivePoolConfig(PoolingConfig):
         return bands
 
 
+@dataclass(frozen=True)
 class AdaptivePool1DConfig(AdaptivePoolConfig):
     formats = FORMATS_1D
+    data_format: str = "NWC"
 
 
-class AdaptivePool2DConfig(AdaptivePoolConfig):
-    pass
-
-
+@dataclass(frozen=True)
 class AdaptivePool3DConfig(AdaptivePoolConfig):
     formats = FORMATS_3D
+    data_format: str = "NDHWC"

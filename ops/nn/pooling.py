@@ -23,7 +23,6 @@ from sdgraph.ops.creation import iota
 from sdgraph.ops.nn.bands import Band, BandLengths, gather_taps, tap_axes
 from sdgraph.ops.nn.pool_config import (
     AdaptivePool1DConfig,
-    AdaptivePool2DConfig,
     AdaptivePool3DConfig,
     AdaptivePoolConfig,
     OutputSize,
@@ -223,10 +222,10 @@ avg_pool1d = _sliding("avg_pool1d", AveragePool, Pool1DConfig, _MEAN)
 avg_pool2d = _sliding("avg_pool2d", AveragePool, Pool2DConfig, _MEAN)
 avg_pool3d = _sliding("avg_pool3d", AveragePool, Pool3DConfig, _MEAN)
 adaptive_max_pool1d = _adaptive("adaptive_max_pool1d", MaxPool, AdaptivePool1DConfig, _MAX)
-adaptive_max_pool2d = _adaptive("adaptive_max_pool2d", MaxPool, AdaptivePool2DConfig, _MAX)
+adaptive_max_pool2d = _adaptive("adaptive_max_pool2d", MaxPool, AdaptivePoolConfig, _MAX)
 adaptive_max_pool3d = _adaptive("adaptive_max_pool3d", MaxPool, AdaptivePool3DConfig, _MAX)
 adaptive_avg_pool1d = _adaptive("adaptive_avg_pool1d", AveragePool, AdaptivePool1DConfig, _MEAN)
-adaptive_avg_pool2d = _adaptive("adaptive_avg_pool2d", AveragePool, AdaptivePool2DConfig, _MEAN)
+adaptive_avg_pool2d = _adaptive("adaptive_avg_pool2d", AveragePool, AdaptivePoolConfig, _MEAN)
 adaptive_avg_pool3d = _adaptive("adaptive_avg_pool3d", AveragePool, AdaptivePool3DConfig, _MEAN)
 
 

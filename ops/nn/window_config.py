@@ -12,6 +12,8 @@ PerAxis = int | tuple[int, ...]
 PaddingLike = str | int | tuple[int | tuple[int, int], ...]
 
 FORMATS_1D, FORMATS_3D = ("NWC", "NCW"), ("NDHWC", "NCDHW")
+#: A shader adds several of a window's sizes together, in 32 bits.
+_LIMIT = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class WindowConfig(ImageConfig):
                 sizes = self.per_axis(fields[name])
                 valid = len(sizes) == rank and min(sizes) > 0
                 self.require(name, valid, f"a positive int, or {rank} of them")
+                self.require(name, max(sizes) < _LIMIT, f"less than {_LIMIT}")
                 self._set(name, sizes)
         if fields["padding"] not in ("valid", "same"):
             given = () if isinstance(fields["padding"], str) else fields["padding"]
@@ -85,4 +88,5 @@ class WindowConfig(ImageConfig):
             pairs = tuple((n, n) if isinstance(n, int) else n for n in self.per_axis(given))
             valid = len(pairs) == rank and min(map(min, pairs)) >= 0
             self.require("padding", valid, f"'valid', 'same', a size, or {rank} sizes or pairs")
+            self.require("padding", max(map(max, pairs)) < _LIMIT, f"less than {_LIMIT}")
             self._set("padding", pairs if any(map(any, pairs)) else "valid")

@@ -12,16 +12,14 @@ import numpy as np
 
 from sdgraph.base.dims import Size, ceil_divide, is_nonnegative, maximum, minimum
 from sdgraph.base.dtypes import Array
-from sdgraph.base.shapes import ArrayType, Shape, require_at_least, require_rank, static
+from sdgraph.base.shapes import ArrayType, Shape, require_at_least, static
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import IndexMapOp
-from sdgraph.graph.op import Gradients, Variables, register_op
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import Index
 from sdgraph.kernels.scalars import Expr
 from sdgraph.kernels.values import Value
-from sdgraph.ops.views import broadcast_to, expand_dims
 
 Padding = Literal["valid", "same"] | tuple[tuple[int, int], ...]
 
@@ -33,37 +31,32 @@ class SlideConfig(Config):
     `sizes` are the output's spatial sizes.
     """
 
+    kernel: Shape
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     pads: Shape
     sizes: Shape
     transposed: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require("strides", all(step > 0 for step in self.strides), "positive")
-        for name in ("dilations", "pads", "sizes"):
-            self.require(name, len(getattr(self, name)) == len(self.strides), "one for each stride")
 
-
-@register_op("slide")
 class Slide(IndexMapOp):
-    """Takes `(batch, *pixels, *taps, channels)` to `(batch, *positions, *taps, channels)`.
+    """Takes `(batch, *pixels, channels)` to `(batch, *positions, *kernel, channels)`.
 
-    Transposed, it goes the other way, so each form is the gradient of the other. Where there is no
-    element to take, the result is 0.
+    Transposed, the pixels and the positions change places. Where there is no element to take, the
+    result is 0. Only a convolution's expansion has it, so it is never differentiated or saved.
     """
 
     config: SlideConfig
 
     def infer_shapes(self, x: Shape) -> Sequence[Shape]:
-        rank = len(self.config.sizes)
-        require_rank(x, 2 * rank + 2, "the input")
-        return [(x[0], *self.config.sizes, *x[rank + 1 :])]
+        return [(x[0], *self.config.sizes, *self.config.kernel, x[-1])]
+
+    def rereads(self, operand: Shape, output: Shape) -> bool:
+        return True
 
     def element(self, code: Code, inputs: Sequence[Value], output: ArrayType, index: Index) -> Expr:
         (x,), config, rank = inputs, self.config, len(self.config.sizes)
-        source, margins = list(index), []
+        source, margins = [*index[: rank + 1], index[-1]], []
         for axis, (stride, dilation, pad) in enumerate(self._axes(), 1):
             offset, last = index[axis + rank] * dilation - pad, x.shape[axis] - 1
             if config.transposed:
@@ -72,17 +65,17 @@ class Slide(IndexMapOp):
                 margins += [distance, -(distance % stride), last - source[axis]]
                 continue
             source[axis] = index[axis] * stride + offset
-            reach = (output.shape[axis] - 1) * stride + (x.shape[axis + rank] - 1) * dilation - pad
+            reach = (output.shape[axis] - 1) * stride + (config.kernel[axis - 1] - 1) * dilation
             margins += [] if is_nonnegative(-pad) else [source[axis]]
-            margins += [] if is_nonnegative(last - reach) else [last - source[axis]]
+            margins += [] if is_nonnegative(last + pad - reach) else [last - source[axis]]
         inside, element = code.nonnegative(*margins), x.at(code, tuple(source))
         return code.select(inside, element, code.zero(x.dtype))
 
     def reference(self, x: Array) -> Sequence[Array]:
-        config, rank = self.config, len(self.config.sizes)
+        config = self.config
         result = np.zeros(static(self.infer_shapes(x.shape)[0]), x.dtype)
         pixels, patches = (result, x) if config.transposed else (x, result)
-        for taps in np.ndindex(x.shape[rank + 1 : -1]):
+        for taps in np.ndindex(static(config.kernel)):
             on_pixels, on_patches = [slice(None)], [slice(None)]
             for axis, (stride, dilation, pad) in enumerate(self._axes(), 1):
                 (offset,) = static((taps[axis - 1] * dilation - pad,))
@@ -95,14 +88,8 @@ class Slide(IndexMapOp):
             source, target = (
                 (on_patches, on_pixels) if config.transposed else (on_pixels, on_patches)
             )
-            result[(*target, *taps)] = x[(*source, *taps)]
+            result[(*target, *taps)] = x[tuple(source)]
         return [result]
-
-    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
-        config = self.config
-        sizes = inputs[0].shape[1 : len(config.sizes) + 1]
-        back = config.replace(sizes=sizes, transposed=not config.transposed)
-        return Slide(back).apply(*cotangents)
 
     def _axes(self) -> Iterator[tuple[int, int, Size]]:
         return zip(self.config.strides, self.config.dilations, self.config.pads, strict=True)
@@ -120,11 +107,11 @@ class Window(NamedTuple):
 
     def patches(self, image: Variable) -> Variable:
         """What each tap of each window sees, with 0 in the padding."""
-        return self._slide(self._for_each_tap(image), self.positions, transposed=False)
+        return self._slide(image, self.positions, transposed=False)
 
     def spread(self, outputs: Variable) -> Variable:
         """For each pixel and tap, the output whose window puts that tap there, or 0."""
-        return self._slide(self._for_each_tap(outputs), self.pixels, transposed=True)
+        return self._slide(outputs, self.pixels, transposed=True)
 
     @property
     def tap_axes(self) -> tuple[int, ...]:
@@ -132,13 +119,9 @@ class Window(NamedTuple):
         rank = len(self.kernel)
         return tuple(range(rank + 1, 2 * rank + 1))
 
-    def _for_each_tap(self, image: Variable) -> Variable:
-        shape = (*image.shape[:-1], *self.kernel, image.shape[-1])
-        return broadcast_to(expand_dims(image, self.tap_axes), shape)
-
     def _slide(self, x: Variable, sizes: Shape, transposed: bool) -> Variable:
         before = tuple(pad for pad, _ in self.pads)
-        config = SlideConfig(self.strides, self.dilations, before, sizes, transposed)
+        config = SlideConfig(self.kernel, self.strides, self.dilations, before, sizes, transposed)
         return Slide(config).single(x)
 
 
@@ -161,11 +144,10 @@ def place_window(
             pads.append((total // 2, total - total // 2))
         else:
             pads.append((0, 0) if padding == "valid" else padding[axis])
-            slack = size + sum(pads[-1]) - extent
-            count = slack // stride + 1
-            if ceil_mode:  # the last window may overhang, but must start before the image ends
-                starts = ceil_divide(size + pads[-1][0], stride)
-                count = minimum(ceil_divide(slack, stride) + 1, starts)
+            before, after = pads[-1]
+            # With `ceil_mode` the last window may overhang, but must start before the image ends.
+            end = minimum(after + stride - 1, extent - 1) if ceil_mode else after
+            count = (before + size + end - extent) // stride + 1
         message = (
             f"kernel={kernel} with dilation={dilations} must fit in the image {pixels} with "
             f"padding={padding!r}, for an output size of at least 1"

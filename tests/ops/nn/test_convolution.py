@@ -115,6 +115,13 @@ def test_plans_hold_no_patches_and_no_unused_gradient(g, function, backprop, wei
     assert max(buffer.nbytes for buffer in written) < 2 * feeds["x0"].nbytes
 
 
+def test_a_large_stride_does_not_count_against_the_index_limit(g):
+    x, w = declared(g, (64, 224, 224, 3), (16, 16, 3, 768))
+    y = sd.nn.conv2d(x, w, stride=16)
+    feeds = {v.name: np.zeros(v.shape, "f") for v in (x, w)}
+    assert len(sd.Executor([y, *sd.grad(y, [x, w], cotangent=y)]).plan(feeds).dispatches) <= 5
+
+
 def test_integers_are_convolved_as_floats(g):
     x = g.constant(np.full((1, 3, 1), 200, np.uint8))
     y = sd.run(sd.nn.conv1d(x, np.full((2, 1, 1), 3), padding=(1, 0)), device="numpy")

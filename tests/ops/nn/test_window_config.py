@@ -13,6 +13,8 @@ COMMON = [
     *((name, value) for name in ("kernel", "stride", "dilation") for value in (0, (2, -1))),
     ("kernel", (1, 2, 3)),
     ("stride", 1.5),
+    ("stride", 2**40),
+    ("padding", 2**31),
     ("stride", True),
     ("dilation", ()),
     ("padding", "full"),

@@ -81,7 +81,7 @@ def torch_convolution(torch, name, settings):
     padding, groups = settings.get("padding", "valid"), settings.get("groups", 1)
 
     def weights(w):
-        return w.permute(-1, -2, *range(rank))
+        return w.permute(-1, -2, *range(rank)).clone(memory_format=torch.contiguous_format)
 
     def flat(pads, sign):
         return [sign * int(pad) for pair in reversed(pads) for pad in pair]

@@ -29,7 +29,7 @@ RECORDS = [
         ],
     ),
     Record(sd.nn.conv1d, loops.conv, [Case(floats(2, 7, 4), floats(3, 4, 5), padding=((2, 0),))]),
-    Record(sd.nn.conv3d, loops.conv, [Case(floats(1, 3, 4, 5, 2), floats(2, 1, 3, 2, 4))]),
+    Record(sd.nn.conv3d, loops.conv, [Case(floats(1, 3, 2, 4, 1), floats(2, 1, 3, 1, 2))]),
     Record(
         sd.nn.conv_transpose1d,
         loops.conv_transpose,
@@ -53,11 +53,11 @@ RECORDS = [
     Record(
         sd.nn.conv_transpose3d,
         loops.conv_transpose,
-        [Case(floats(1, 2, 3, 2, 4), floats(2, 1, 2, 3, 4), stride=(2, 1, 1))],
+        [Case(floats(1, 2, 1, 3, 1), floats(2, 2, 1, 3, 1), stride=(2, 1, 1))],
     ),
     Record(
         sd.nn.separable_conv2d,
         loops.separable,
-        [Case(floats(2, 4, 5, 2), floats(3, 3, 2, 2), floats(1, 1, 4, 3), floats(3), padding=1)],
+        [Case(floats(1, 4, 5, 2), floats(3, 1, 2), floats(1, 1, 2, 3), floats(3), stride=2)],
     ),
 ]
