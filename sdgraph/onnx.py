@@ -1,3 +1,55 @@
-"""ONNX import and export."""
+"""ONNX import and export. The `onnx` package is imported on first use."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import ArrayLike
+
+from sdgraph.graph.graph import Graph
+from sdgraph.train.extras import import_extra
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from sdgraph.serialization.onnx.backend import Backend
+
+__all__ = ["Backend", "load"]
+
+
+def load(
+    path_or_model: str | os.PathLike[str] | ModelProto,
+    *,
+    trainable: bool = False,
+    shapes: Mapping[str, Sequence[int | str | None]] | None = None,
+    values: Mapping[str, ArrayLike] | None = None,
+) -> Graph:
+    """An ONNX model as a graph, with the model's own names, and its outputs in `graph.outputs`.
+
+    Args:
+        trainable: make the float weights parameters. Otherwise they are constants.
+        shapes: shapes for some inputs, in place of those that the model declares.
+        values: data for some inputs, which then are not fed. One that decides a shape needs it.
+
+    Raises:
+        UnsupportedError: the model needs something that sdgraph cannot do.
+        FormatError: the model is damaged.
+    """
+    graph: Graph = _module("importer").import_model(
+        path_or_model, trainable, shapes or {}, values or {}
+    )
+    return graph
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Backend":
+        return _module("backend").Backend
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _module(name: str) -> Any:
+    import_extra("onnx", "onnx")
+    return importlib.import_module(f"sdgraph.serialization.onnx.{name}")

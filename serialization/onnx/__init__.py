@@ -1,3 +1,1 @@
-"""ONNX import and export."""
-
-__all__: list[str] = []
+"""ONNX import and export. Every module below needs the `onnx` package; this one does not."""

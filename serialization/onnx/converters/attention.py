@@ -1,0 +1,155 @@
+"""Attention: the standard's op, and the same thing as exporters spell it out.
+
+Both become `nn.attention`, which never stores the scores. A query that may see no key gives zeros,
+where the spelled-out softmax would give NaN.
+"""
+
+import math
+from typing import NamedTuple
+
+from sdgraph import ops
+from sdgraph.base.dims import Size
+from sdgraph.base.dtypes import bool_
+from sdgraph.base.errors import FormatError
+from sdgraph.graph.variable import Variable
+from sdgraph.ops import nn
+from sdgraph.serialization.onnx.table import DeclinedError, converts
+from sdgraph.serialization.onnx.values import Value
+
+#: The most masks that are looked through, on the way from a softmax to its product.
+_MAX_MASKS = 4
+
+
+@converts("Attention")
+def attention(
+    q: Variable,
+    k: Variable,
+    v: Variable,
+    mask: Variable | None,
+    past_key: Variable | None,
+    past_value: Variable | None,
+    *,
+    is_causal: int,
+    q_num_heads: int | None,
+    kv_num_heads: int | None,
+    scale: float | None,
+    outputs: int,
+) -> list[Variable]:
+    """Soft caps, windows, padded caches and the scores as an output go to the function body."""
+    if outputs > 3 or v.dtype != q.dtype:
+        raise DeclinedError("this form of it is not supported")
+    packed = q.ndim == 3
+    if packed:
+        if not q_num_heads or not kv_num_heads:
+            raise FormatError("with inputs of 3 axes, it needs its numbers of heads")
+        q, k, v = _heads(q, q_num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
+    if (past_key is None) != (past_value is None):
+        raise FormatError("it needs both past keys and past values, or neither")
+    if past_key is not None and past_value is not None:
+        k, v = ops.concat([past_key, k], axis=2), ops.concat([past_value, v], axis=2)
+    if mask is not None:
+        mask = _padded(mask, q, k.shape[2])
+    if is_causal and past_key is not None:  # the queries come after the past keys
+        steps = ops.arange(q.shape[2], graph=q.graph)[:, None] + past_key.shape[2]
+        mask, is_causal = _combined(mask, ops.arange(k.shape[2], graph=q.graph) <= steps), False
+    y = nn.attention(q, k, v, mask, causal=bool(is_causal), scale=scale)
+    if packed:
+        y = ops.reshape(ops.moveaxis(y, 1, 2), (y.shape[0], y.shape[2], y.shape[1] * y.shape[3]))
+    return [y, k, v]
+
+
+def _heads(x: Variable, count: int) -> Variable:
+    return ops.moveaxis(ops.reshape(x, (*x.shape[:2], count, x.shape[2] // count)), 2, 1)
+
+
+def _padded(mask: Variable, q: Variable, keys: Size) -> Variable:
+    """A mask may stop short of the last keys, which are then hidden."""
+    mask = mask if mask.dtype == bool_ else ops.astype(mask, q.dtype)
+    if mask.shape[-1] == keys:
+        return mask
+    widths = [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])]
+    return ops.pad(mask, widths, constant_values=False if mask.dtype == bool_ else -math.inf)
+
+
+def _combined(first: Variable | None, second: Variable) -> Variable:
+    """One mask that does what both do."""
+    if first is None:
+        return second
+    if first.dtype == second.dtype:
+        return first & second if first.dtype == bool_ else first + second
+    kept, added = (first, second) if first.dtype == bool_ else (second, first)
+    return ops.where(kept, added, -math.inf)
+
+
+class _Scores(NamedTuple):
+    """`factor * (q @ keys)`, with masks applied in order: floats are added, and bools keep."""
+
+    q: Value
+    keys: Value
+    factor: Value | None = None
+    divides: bool = False
+    #: Each with whether it is a bool mask that hides where it is true.
+    masks: tuple[tuple[Value, bool], ...] = ()
+
+
+def spelled_out_attention(weights: Value, v: Variable) -> Variable | None:
+    """`weights @ v` as attention, if `weights` is a softmax of scaled and masked `q @ k.mT`."""
+    match _inputs(weights, "Where"):  # PyTorch's exporters write where(isnan(p), 0, p)
+        case [condition, zero, inner] if _inputs(condition, "IsNaN") == [inner]:
+            weights = inner if inner.shape == weights.shape and _is(zero, 0) else weights
+    softmax, rank = weights.origin, weights.ndim
+    if softmax is None or softmax.op != "Softmax" or rank not in (3, 4):
+        return None
+    over_keys = softmax.attributes["axis"] % rank == rank - 1
+    if not over_keys or (scores := _match(_inputs(weights, "Softmax")[0], _MAX_MASKS)) is None:
+        return None
+    q, keys, scale = scores.q.variable(), scores.keys.variable(), 1.0
+    if any(x.shape[:-2] != weights.shape[:-2] for x in (q, keys, v)):
+        return None
+    if (factor := scores.factor) is not None:
+        if factor.is_constant and 0 < factor.number() < math.inf:
+            scale = 1 / factor.number() if scores.divides else factor.number()
+        else:
+            q = q / factor.variable() if scores.divides else q * factor.variable()
+    mask = None
+    for value, hides in scores.masks:
+        mask = _combined(mask, ~value.variable() if hides else value.variable())
+    q, k, v = (x if rank == 4 else x[None] for x in (q, keys.mT, v))
+    y = nn.attention(q, k, v, mask, scale=scale)
+    return y if rank == 4 else y[0]
+
+
+def _match(scores: Value, masks_left: int) -> _Scores | None:
+    """Take `scores` apart. No step on the way from the product may change its shape."""
+    if operands := _inputs(scores, "MatMul"):
+        return _Scores(operands[0], operands[1])
+    factors, quotient = _inputs(scores, "Mul"), _inputs(scores, "Div")
+    for product, factor in filter(None, (factors, factors[::-1], quotient)):
+        operands = _inputs(product, "MatMul")
+        if operands and product.shape == scores.shape and all(n == 1 for n in factor.shape):
+            return _Scores(operands[0], operands[1], factor, divides=bool(quotient))
+    steps: list[tuple[Value, Value, bool]] = []
+    match _inputs(scores, "Add") or _inputs(scores, "Where"):
+        case [a, b]:
+            steps = [(a, b, False), (b, a, False)]
+        case [condition, a, b] if _is(b, -math.inf):
+            steps = [(a, condition, False)]
+        case [condition, a, b] if _is(a, -math.inf):
+            steps = [(b, condition, True)]
+    for inner, mask, hides in steps if masks_left else ():
+        if inner.shape == scores.shape and (found := _match(inner, masks_left - 1)):
+            return found._replace(masks=(*found.masks, (mask, hides)))
+    return None
+
+
+def _inputs(value: Value, op: str) -> list[Value]:
+    """The inputs of the node that made `value`, if that is an `op`."""
+    if value.origin is None or value.origin.op != op:
+        return []
+    return [x for x in value.origin.inputs if x is not None]
+
+
+def _is(value: Value, number: float) -> bool:
+    """Whether `value` is known to be this one number. If so, it will stay that."""
+    known = value.known
+    return known is not None and known.size == 1 and known.item() == number == value.number()

@@ -1,0 +1,122 @@
+"""Softmax and the normalisations. Channels are on axis 1."""
+
+from sdgraph import ops
+from sdgraph.base.dtypes import accumulator
+from sdgraph.base.errors import UnsupportedError
+from sdgraph.base.shapes import as_axis
+from sdgraph.graph.operands import cast
+from sdgraph.graph.variable import Variable
+from sdgraph.ops import nn
+from sdgraph.serialization.onnx.converters.reductions import lp_norm, over_rows
+from sdgraph.serialization.onnx.reading import element_dtype
+from sdgraph.serialization.onnx.table import converts
+from sdgraph.serialization.onnx.values import Value, require_supported
+
+
+@converts("Softmax")
+def softmax(x: Variable, *, axis: int, version: int) -> Variable:
+    return over_rows(nn.softmax, x, axis, version)
+
+
+@converts("LogSoftmax")
+def log_softmax(x: Variable, *, axis: int, version: int) -> Variable:
+    return over_rows(nn.log_softmax, x, axis, version)
+
+
+# Statistics are taken in at least float32, whatever a `stash_type` asks for.
+
+
+@converts("LayerNormalization")
+def layer_normalization(
+    x: Variable,
+    scale: Variable,
+    bias: Variable | None,
+    *,
+    axis: int,
+    epsilon: float,
+    stash_type: int,
+    outputs: int,
+) -> list[Variable]:
+    axes = tuple(range(as_axis(axis, x.ndim), x.ndim))
+    y = nn.layer_norm(x, axis=axes, eps=epsilon) * scale
+    y = y if bias is None else y + bias
+    if outputs == 1:
+        return [y]
+    stashed = cast(x, require_supported(element_dtype(stash_type)))
+    variance = ops.var(stashed, axis=axes, keepdims=True)
+    return [y, ops.mean(stashed, axes, keepdims=True), ops.rsqrt(variance + epsilon)]
+
+
+@converts("RMSNormalization")
+def rms_normalization(
+    x: Variable, scale: Variable, *, axis: int, epsilon: float, stash_type: int
+) -> Variable:
+    axes = tuple(range(as_axis(axis, x.ndim), x.ndim))
+    return cast(nn.rms_norm(x, axis=axes, eps=epsilon), scale.dtype) * scale
+
+
+@converts("InstanceNormalization")
+def instance_normalization(
+    x: Variable, scale: Variable, bias: Variable, *, epsilon: float
+) -> Variable:
+    return nn.instance_norm(x, scale, bias, axis=1, eps=epsilon)
+
+
+@converts("GroupNormalization")
+def group_normalization(
+    x: Variable,
+    scale: Variable,
+    bias: Variable,
+    *,
+    num_groups: int,
+    epsilon: float,
+    stash_type: int,
+    version: int,
+) -> Variable:
+    if version < 21:  # one scale and one bias for each group
+        shape = (num_groups, x.shape[1] // num_groups)
+        scale, bias = (ops.broadcast_to(v[:, None], shape).reshape(-1) for v in (scale, bias))
+    return nn.group_norm(x, num_groups, scale, bias, axis=1, eps=epsilon)
+
+
+@converts("BatchNormalization")
+def batch_normalization(
+    x: Variable,
+    scale: Variable,
+    bias: Variable,
+    running_mean: Value,
+    running_variance: Value,
+    *,
+    epsilon: float,
+    momentum: float,
+    training_mode: int = 0,
+    outputs: int,
+) -> list[Variable]:
+    """The model's mode decides, and not the run's. Its statistics are never trained."""
+    if outputs > 1 and not training_mode:
+        raise UnsupportedError("its training mode is supported from opset 14")
+    running_mean.fix()
+    running_variance.fix()
+    mean, variance = running_mean.variable(), running_variance.variable()
+    if not training_mode:
+        y = nn.batch_norm(x, mean, variance, scale, bias, training=False, axis=1, eps=epsilon)
+        return [cast(y, x.dtype)]
+    y = nn.batch_norm(x, None, None, scale, bias, training=True, axis=1, eps=epsilon)
+    wide, axes = cast(x, accumulator(x.dtype)), (0, *range(2, x.ndim))
+    pairs = ((mean, ops.mean(wide, axes)), (variance, ops.var(wide, axis=axes)))
+    moved = (cast(old * momentum + new * (1 - momentum), old.dtype) for old, new in pairs)
+    return [cast(y, x.dtype), *moved]
+
+
+@converts("LpNormalization")
+def lp_normalization(x: Variable, *, axis: int, p: int) -> Variable:
+    norm = lp_norm(x, p, (as_axis(axis, x.ndim),))
+    return cast(x / ops.where(norm == 0, 1, norm), x.dtype)
+
+
+@converts("LRN")
+def local_response(x: Variable, *, alpha: float, beta: float, bias: float, size: int) -> Variable:
+    rows = ops.reshape(ops.square(cast(x, accumulator(x.dtype))), (*x.shape[:2], -1))
+    padding = (((size - 1) // 2, size // 2),)
+    means = nn.avg_pool1d(rows, kernel=size, stride=1, padding=padding, count_include_pad=True)
+    return cast(x / ops.reshape(bias + alpha * means, x.shape) ** beta, x.dtype)

@@ -1,0 +1,40 @@
+"""Matrix products."""
+
+from sdgraph import ops
+from sdgraph.graph.operands import cast
+from sdgraph.graph.variable import Variable
+from sdgraph.serialization.onnx.converters.attention import spelled_out_attention
+from sdgraph.serialization.onnx.table import converts
+from sdgraph.serialization.onnx.values import Value
+
+
+@converts("MatMul")
+def matmul(a: Value, b: Variable) -> Variable:
+    fused = spelled_out_attention(a, b)
+    return a.variable() @ b if fused is None else fused
+
+
+@converts("Gemm")
+def gemm(
+    a: Variable,
+    b: Variable,
+    c: Variable | None,
+    *,
+    alpha: float,
+    beta: float,
+    trans_a: int,
+    trans_b: int,
+) -> Variable:
+    y = _scaled((a.mT if trans_a and a.ndim > 1 else a) @ (b.mT if trans_b else b), alpha)
+    if c is not None and beta != 0:
+        y = y + ops.broadcast_to(_scaled(c, beta), y.shape)
+    return cast(y, a.dtype)
+
+
+def _scaled(x: Variable, factor: float) -> Variable:
+    return x if factor == 1 else x * (int(factor) if factor.is_integer() else factor)
+
+
+@converts("Einsum")
+def einsum(*operands: Variable, equation: str) -> Variable:
+    return ops.einsum(equation, *operands)

@@ -1,0 +1,193 @@
+"""RNN, GRU and LSTM: one product for all the inputs, then a scan over time for each direction."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sdgraph import ops
+from sdgraph.base.errors import FormatError
+from sdgraph.graph.variable import Variable
+from sdgraph.ops import control, nn
+from sdgraph.serialization.onnx.converters.layout import split_axis
+from sdgraph.serialization.onnx.table import converts, option
+
+Activation = Callable[[Variable], Variable]
+States = tuple[Variable, ...]
+
+#: Each function, with the defaults of the alpha and the beta that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Variable], tuple[float, ...]]] = {
+    "affine": (lambda x, alpha, beta: alpha * x + beta, (1.0, 0.0)),
+    "elu": (nn.elu, (1.0,)),
+    "hardsigmoid": (lambda x, alpha, beta: nn.hardtanh(alpha * x + beta, 0.0, 1.0), (0.2, 0.5)),
+    "leakyrelu": (nn.leaky_relu, (0.01,)),
+    "relu": (nn.relu, ()),
+    "scaledtanh": (lambda x, alpha, beta: alpha * ops.tanh(beta * x), (1.0, 1.0)),
+    "sigmoid": (ops.sigmoid, ()),
+    "softplus": (nn.softplus, ()),
+    "softsign": (nn.softsign, ()),
+    "tanh": (ops.tanh, ()),
+    "thresholdedrelu": (lambda x, alpha: nn.threshold(x, alpha, 0.0), (1.0,)),
+}
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One direction of a layer.
+
+    Attributes:
+        weights: `(hidden, gates * hidden)`, for the state.
+        bias: what is added to the state's product.
+    """
+
+    direction: int
+    weights: Variable
+    bias: Variable | None
+    activations: Sequence[Activation]
+    clip: float | None
+
+    def gate(self, which: int, x: Variable) -> Variable:
+        """One of the activations, of its clipped input."""
+        return self.activations[which](
+            x if self.clip is None else ops.clip(x, -self.clip, self.clip)
+        )
+
+    def recur(self, h: Variable, first: int, count: int) -> Variable:
+        """The state's share of `count` gates."""
+        columns = slice(first * h.shape[1], (first + count) * h.shape[1])
+        product = h @ self.weights[:, columns]
+        return product if self.bias is None else product + self.bias[columns]
+
+
+def _gates(x: Variable, count: int) -> list[Variable]:
+    return split_axis(x, 1, [x.shape[1] // count] * count)
+
+
+def _activations(names: Sequence[str], *given: Sequence[float] | None) -> Iterator[Activation]:
+    """Only a function that takes an alpha or a beta uses one up."""
+    numbers = [iter(values or ()) for values in given]
+    for name in names:
+        function, defaults = option(_ACTIVATIONS, name.lower())
+        taken = [next(values, default) for values, default in zip(numbers, defaults, strict=False)]
+        yield lambda x, function=function, taken=taken: function(x, *taken)  # type: ignore[misc]
+
+
+def _layer(
+    step: Callable[[_Cell, Variable, States], States],
+    default_activations: list[str],
+    x: Variable,
+    w: Variable,
+    r: Variable,
+    b: Variable | None,
+    lengths: Variable | None,
+    initial: Sequence[Variable | None],
+    *,
+    direction: str,
+    layout: int = 0,
+    hidden_size: int | None = None,
+    clip: float | None = None,
+    activations: Sequence[str] | None = None,
+    activation_alpha: Sequence[float] | None = None,
+    activation_beta: Sequence[float] | None = None,
+) -> list[Variable]:
+    """The outputs at every step, and each last state. A sequence's padding changes no state."""
+    reverses = option(
+        {"forward": [False], "reverse": [True], "bidirectional": [False, True]}, direction
+    )
+    count, hidden = len(default_activations), r.shape[2]
+    names = activations or default_activations * len(reverses)
+    functions = list(_activations(names, activation_alpha, activation_beta))
+    if w.shape[0] != len(reverses) or hidden_size not in (None, hidden):
+        raise FormatError(f"weights of shapes {w.shape} and {r.shape} do not fit its attributes")
+    x = ops.moveaxis(x, 1, 0) if layout else x
+    zeros = ops.zeros((x.shape[1], hidden), x.dtype, graph=x.graph)
+    times = ops.arange(x.shape[0], graph=x.graph)[:, None, None]
+
+    def run(n: int) -> tuple[Variable, ...]:
+        input_bias, state_bias = (None, None) if b is None else ops.reshape(b[n], (2, w.shape[1]))
+        cell = _Cell(n, r[n].T, state_bias, functions[n * count :], clip)
+
+        def body(states: States, now: States) -> tuple[States, Variable]:
+            new = step(cell, now[0], states)
+            if lengths is None:
+                return new, new[0]
+            kept = tuple(ops.where(now[1], *pair) for pair in zip(new, states, strict=True))
+            return kept, ops.where(now[1], new[0], 0)
+
+        shares = nn.linear(x, w[n].T, input_bias)
+        steps = (shares,) if lengths is None else (shares, times < lengths[:, None])
+        given = (zeros if s is None else s[:, n] if layout else s[n] for s in initial)
+        start = tuple(ops.broadcast_to(state, zeros.shape) for state in given)
+        last, outputs = control.scan(body, start, steps, reverse=reverses[n])
+        return outputs, *last
+
+    outputs, *states = zip(*map(run, range(len(reverses))), strict=True)
+    y = ops.stack(outputs, axis=1)
+    return [ops.moveaxis(y, 2, 0) if layout else y, *(ops.stack(s, axis=layout) for s in states)]
+
+
+@converts("RNN", folds=False)
+def plain(
+    x: Variable,
+    w: Variable,
+    r: Variable,
+    b: Variable | None,
+    lengths: Variable | None,
+    h: Variable | None,
+    **attributes: Any,
+) -> list[Variable]:
+    def step(cell: _Cell, share: Variable, states: States) -> States:
+        return (cell.gate(0, share + cell.recur(states[0], 0, 1)),)
+
+    return _layer(step, ["tanh"], x, w, r, b, lengths, [h], **attributes)
+
+
+@converts("GRU", folds=False)
+def gated(
+    x: Variable,
+    w: Variable,
+    r: Variable,
+    b: Variable | None,
+    lengths: Variable | None,
+    h: Variable | None,
+    *,
+    linear_before_reset: int,
+    **attributes: Any,
+) -> list[Variable]:
+    def step(cell: _Cell, share: Variable, states: States) -> States:
+        (old,), inputs, count = states, _gates(share, 3), 3 if linear_before_reset else 2
+        recurrent = _gates(cell.recur(old, 0, count), count)
+        update, reset = (cell.gate(0, inputs[n] + recurrent[n]) for n in (0, 1))
+        memory = reset * recurrent[2] if linear_before_reset else cell.recur(reset * old, 2, 1)
+        return ((1 - update) * cell.gate(1, inputs[2] + memory) + update * old,)
+
+    return _layer(step, ["sigmoid", "tanh"], x, w, r, b, lengths, [h], **attributes)
+
+
+@converts("LSTM", folds=False)
+def long_short_term(
+    x: Variable,
+    w: Variable,
+    r: Variable,
+    b: Variable | None,
+    lengths: Variable | None,
+    h: Variable | None,
+    c: Variable | None,
+    peepholes: Variable | None,
+    *,
+    input_forget: int,
+    **attributes: Any,
+) -> list[Variable]:
+    def step(cell: _Cell, share: Variable, states: States) -> States:
+        gates = _gates(share + cell.recur(states[0], 0, 4), 4)  # input, output, forget and cell
+
+        def opening(n: int, memory: Variable) -> Variable:
+            if peepholes is None:
+                return cell.gate(0, gates[n])
+            return cell.gate(0, gates[n] + peepholes[cell.direction].reshape(3, -1)[n] * memory)
+
+        admitted = opening(0, states[1])
+        kept = 1 - admitted if input_forget else opening(2, states[1])
+        memory = kept * states[1] + admitted * cell.gate(1, gates[3])
+        return opening(1, memory) * cell.activations[2](memory), memory
+
+    return _layer(step, ["sigmoid", "tanh", "tanh"], x, w, r, b, lengths, [h, c], **attributes)

@@ -1,0 +1,124 @@
+"""Reductions and running totals. A result has its input's dtype, whatever it was summed in."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from sdgraph import ops
+from sdgraph.base.dtypes import accumulator, bool_, int64
+from sdgraph.base.shapes import as_axes, as_axis, size_of
+from sdgraph.graph.operands import cast
+from sdgraph.graph.variable import Variable
+from sdgraph.ops.slicing import slice_axis
+from sdgraph.serialization.onnx.converters.elementwise import divide
+from sdgraph.serialization.onnx.table import Int, Ints, converts
+
+Axes = tuple[int, ...]
+
+
+def _wide(x: Variable) -> Variable:
+    return cast(x, accumulator(x.dtype))
+
+
+def _mean(x: Variable, axes: Axes, keepdims: bool) -> Variable:
+    if x.dtype.kind == "f":
+        return ops.mean(x, axes, keepdims=keepdims)
+    total = ops.sum(x, axes, keepdims=keepdims)
+    return divide(total, x.graph.literal(size_of(x.shape[axis] for axis in axes), total.dtype))
+
+
+def _extreme(function: Callable[..., Variable], sign: int) -> Callable[..., Variable]:
+    """Over no elements, ONNX gives the dtype's other extreme."""
+
+    def reduce(x: Variable, axes: Axes, keepdims: bool) -> Variable:
+        if all(x.shape[axis] != 0 for axis in axes):
+            return function(x, axes, keepdims=keepdims)
+        empty: float = sign < 0 if x.dtype == bool_ else -sign * math.inf
+        if x.dtype.kind in "iu":
+            empty = np.iinfo(x.dtype).min if sign > 0 else np.iinfo(x.dtype).max
+        return ops.full_like(ops.sum(x, axes, keepdims=keepdims), empty, dtype=x.dtype)
+
+    return reduce
+
+
+def _log_sum_exp(x: Variable, axes: Axes, keepdims: bool) -> Variable:
+    if any(x.shape[axis] == 0 for axis in axes):
+        return ops.log(ops.sum(x, axes, keepdims=keepdims))
+    return ops.logsumexp(x, axes, keepdims=keepdims)
+
+
+_REDUCTIONS: dict[str, Callable[..., Variable]] = {
+    "ReduceL1": lambda x, axes, keepdims: ops.sum(abs(x), axes, keepdims=keepdims),
+    "ReduceL2": lambda x, axes, keepdims: lp_norm(x, 2, axes, keepdims),
+    "ReduceLogSum": lambda x, axes, keepdims: ops.log(ops.sum(_wide(x), axes, keepdims=keepdims)),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": _extreme(ops.max, 1),
+    "ReduceMean": _mean,
+    "ReduceMin": _extreme(ops.min, -1),
+    "ReduceProd": ops.prod,
+    "ReduceSum": ops.sum,
+    "ReduceSumSquare": lambda x, axes, keepdims: ops.sum(x * x, axes, keepdims=keepdims),
+}
+
+
+def lp_norm(x: Variable, p: int, axes: Axes, keepdims: bool = True) -> Variable:
+    """The `p`-norm over `axes`, as a float of at least 32 bits."""
+    return ops.vector_norm(_wide(x), ord=p, axis=axes, keepdims=keepdims)
+
+
+def _enter(name: str, function: Callable[..., Variable]) -> None:
+    @converts(name)
+    def reduce(
+        x: Variable, axes: Ints | None, *, keepdims: int, noop_with_empty_axes: int = 0
+    ) -> Variable:
+        chosen = as_axes(axes or (() if noop_with_empty_axes else None), x.ndim)
+        return cast(function(x, chosen, keepdims=bool(keepdims)), x.dtype)
+
+
+for _name, _function in _REDUCTIONS.items():
+    _enter(_name, _function)
+
+
+def _enter_search(name: str, function: Callable[..., Variable]) -> None:
+    @converts(name)
+    def search(x: Variable, *, axis: int, keepdims: int, select_last_index: int = 0) -> Variable:
+        found = function(
+            ops.flip(x, axis=axis) if select_last_index else x, axis, keepdims=bool(keepdims)
+        )
+        return cast(x.shape[axis] - 1 - found if select_last_index else found, int64)
+
+
+_enter_search("ArgMax", ops.argmax)
+_enter_search("ArgMin", ops.argmin)
+
+
+@converts("Hardmax")
+def hardmax(x: Variable, *, axis: int, version: int) -> Variable:
+    def first_greatest(rows: Variable, axis: int) -> Variable:
+        return ops.one_hot(ops.argmax(rows, axis), rows.shape[axis], axis=axis, dtype=x.dtype)
+
+    return over_rows(first_greatest, x, axis, version)
+
+
+def over_rows(function: Callable[..., Variable], x: Variable, axis: int, version: int) -> Variable:
+    """`function` along `axis`. Before opset 13, that means all the axes from there on, as one."""
+    axis = as_axis(axis, x.ndim)
+    if version >= 13 or axis == x.ndim - 1:
+        return function(x, axis)
+    rows = ops.reshape(x, (*x.shape[:axis], size_of(x.shape[axis:])))
+    return ops.reshape(function(rows, axis), x.shape)
+
+
+def _enter_running(name: str, function: Callable[..., Variable]) -> None:
+    @converts(name)
+    def running(x: Variable, axis: Int, *, exclusive: int, reverse: int) -> Variable:
+        axis = as_axis(axis, x.ndim)
+        ordered = ops.flip(x, axis=axis) if reverse else x
+        totals = function(ordered, axis=axis, include_initial=bool(exclusive))
+        totals = slice_axis(totals, axis, 0, x.shape[axis]) if exclusive else totals
+        return ops.flip(totals, axis=axis) if reverse else totals
+
+
+_enter_running("CumProd", ops.cumulative_prod)
+_enter_running("CumSum", ops.cumulative_sum)

@@ -1,0 +1,80 @@
+"""Sequences whose lengths are known at import. They are lists of values, and cost nothing."""
+
+from sdgraph import ops
+from sdgraph.base.dtypes import bool_, int64
+from sdgraph.base.errors import FormatError, UnsupportedError
+from sdgraph.base.shapes import as_axis
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.variable import Variable
+from sdgraph.serialization.onnx.converters.layout import split_axis
+from sdgraph.serialization.onnx.table import Int, converts
+from sdgraph.serialization.onnx.values import MAX_KNOWN_SIZE, Value, ValueList, require_number
+
+
+def _items(sequence: Value) -> list[Value]:
+    assert isinstance(sequence, ValueList)
+    return list(sequence.items)
+
+
+@converts("SequenceEmpty", folds=False)
+def empty(*, graph: Graph, dtype: int) -> Value:
+    return ValueList(graph, [])
+
+
+@converts("SequenceConstruct", folds=False)
+def construct(*items: Value, graph: Graph) -> Value:
+    return ValueList(graph, items)
+
+
+@converts("SequenceLength", folds=False)
+def length(sequence: Value) -> Value:
+    return Value.on_host(sequence.graph, len(_items(sequence)), int64)
+
+
+@converts("SequenceAt", folds=False)
+def item_at(sequence: Value, position: Int) -> Value:
+    return _items(sequence)[position]
+
+
+@converts("SequenceInsert", folds=False)
+def insert(sequence: Value, item: Value, position: Int | None) -> Value:
+    items = _items(sequence)
+    if position is not None and abs(position) > len(items):
+        raise FormatError(f"the position {position} is outside a sequence of {len(items)}")
+    items.insert(len(items) if position is None else position, item)
+    return ValueList(sequence.graph, items)
+
+
+@converts("SequenceErase", folds=False)
+def erase(sequence: Value, position: Int = -1) -> Value:
+    items = _items(sequence)
+    del items[position]
+    return ValueList(sequence.graph, items)
+
+
+@converts("SplitToSequence", folds=False)
+def split(x: Variable, split: Value | None, *, axis: int, keepdims: int) -> Value:
+    axis = as_axis(axis, x.ndim)
+    if split is not None and split.shape:
+        sizes = split.elements()
+    else:
+        size, share = require_number(x.shape[axis]), 1 if split is None else split.number()
+        if size > MAX_KNOWN_SIZE * share:
+            raise UnsupportedError(f"a sequence may have {MAX_KNOWN_SIZE} items")
+        sizes = [min(share, size - start) for start in range(0, size, share)]
+    parts = split_axis(x, axis, sizes)
+    kept = keepdims or split is not None
+    return ValueList(
+        x.graph, [Value.of(part if kept else ops.squeeze(part, axis)) for part in parts]
+    )
+
+
+@converts("ConcatFromSequence", folds=False)
+def concat(sequence: Value, *, axis: int, new_axis: int) -> Variable:
+    parts = [item.variable() for item in _items(sequence)]
+    return ops.stack(parts, axis=axis) if new_axis else ops.concat(parts, axis=axis)
+
+
+@converts("OptionalHasElement", folds=False)
+def has_element(x: Value | None, *, graph: Graph) -> Value:
+    return Value.on_host(graph, x is not None, bool_)

@@ -1,0 +1,240 @@
+"""Convolution and pooling, on images with channels first."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sdgraph import ops
+from sdgraph.base import dims
+from sdgraph.base.dims import Size
+from sdgraph.base.dtypes import accumulator, int64
+from sdgraph.base.errors import FormatError, UnsupportedError
+from sdgraph.base.shapes import Shape, size_of
+from sdgraph.graph.operands import cast
+from sdgraph.graph.variable import Variable
+from sdgraph.ops import nn
+from sdgraph.ops.nn.pooling import MaxPool
+from sdgraph.ops.nn.windows import place_window
+from sdgraph.serialization.onnx.converters.layout import pad
+from sdgraph.serialization.onnx.converters.reductions import lp_norm
+from sdgraph.serialization.onnx.table import Ints, SizeList, converts, option
+from sdgraph.serialization.onnx.values import require_number
+
+PerAxis = Sequence[int] | None
+_FORMATS = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
+
+
+def _for_rank(name: str, x: Variable) -> Callable[..., Variable]:
+    """The function of `nn` for as many spatial axes as `x` has."""
+    if x.ndim - 2 not in _FORMATS:
+        raise UnsupportedError(f"an image may have 1 to 3 spatial axes, got shape {x.shape}")
+    function: Callable[..., Variable] = getattr(nn, f"{name}{x.ndim - 2}d")
+    return lambda *inputs, **settings: function(
+        *inputs, data_format=_FORMATS[x.ndim - 2], **settings
+    )
+
+
+def _per_axis(values: PerAxis, rank: int, default: int = 1) -> tuple[int, ...]:
+    if values and len(values) != rank:
+        raise FormatError(f"{values} must have {rank} entries")
+    return tuple(values or [default] * rank)
+
+
+def _pairs(pads: PerAxis, rank: int) -> tuple[tuple[int, int], ...]:
+    sizes = _per_axis(pads, 2 * rank, 0)
+    return tuple(zip(sizes[:rank], sizes[rank:], strict=True))
+
+
+def _window(
+    x: Variable, kernel: Shape, strides: PerAxis, dilations: PerAxis, pads: PerAxis, auto_pad: str
+) -> dict[str, Any]:
+    """The settings that the convolutions and the pools share."""
+    rank = x.ndim - 2
+    stride, dilation = _per_axis(strides, rank), _per_axis(dilations, rank)
+    modes = {"NOTSET": _pairs(pads, rank), "VALID": "valid", "SAME_UPPER": "same"}
+    if auto_pad == "SAME_LOWER":
+        upper = place_window(x.shape[2:], kernel, stride, dilation, "same").pads
+        modes[auto_pad] = tuple((require_number(b), require_number(a)) for a, b in upper)
+    settings = {"stride": stride, "dilation": dilation, "padding": option(modes, auto_pad)}
+    return {"kernel": tuple(map(require_number, kernel)), **settings}
+
+
+def _filters(w: Variable) -> Variable:
+    """ONNX's weights have their two channel axes first, and in the other order than ours."""
+    return ops.moveaxis(w, (0, 1), (-1, -2))
+
+
+@converts("Conv")
+def convolution(
+    x: Variable,
+    w: Variable,
+    b: Variable | None,
+    *,
+    auto_pad: str,
+    dilations: PerAxis,
+    group: int,
+    kernel_shape: PerAxis,
+    pads: PerAxis,
+    strides: PerAxis,
+) -> Variable:
+    window = _window(x, tuple(kernel_shape or w.shape[2:]), strides, dilations, pads, auto_pad)
+    return _for_rank("conv", x)(x, _filters(w), b, groups=group, **window)
+
+
+@converts("ConvTranspose")
+def transposed_convolution(
+    x: Variable,
+    w: Variable,
+    b: Variable | None,
+    *,
+    auto_pad: str,
+    dilations: PerAxis,
+    group: int,
+    kernel_shape: PerAxis,
+    output_padding: PerAxis,
+    output_shape: PerAxis,
+    pads: PerAxis,
+    strides: PerAxis,
+) -> Variable:
+    """The whole result, with its edges then cut off or filled out."""
+    rank = x.ndim - 2
+    window = _window(x, tuple(kernel_shape or w.shape[2:]), strides, dilations, None, "VALID")
+    extra, stride = _per_axis(output_padding, rank, 0), window["stride"]
+    wanted = output_shape[-rank:] if output_shape else None
+    if option({"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": 1}, auto_pad) and not wanted:
+        wanted = [size * step for size, step in zip(x.shape[2:], stride, strict=True)]
+    transposed = _for_rank("conv_transpose", x)
+    if wanted is None and all(n < step for n, step in zip(extra, stride, strict=True)):
+        window |= {"padding": _pairs(pads, rank), "output_padding": extra}
+        return transposed(x, _filters(w), b, groups=group, **window)
+    y = transposed(x, _filters(w), groups=group, **window)
+    cuts: list[tuple[Size, Size]] = [*_pairs(pads, rank)]
+    for axis, size in enumerate(wanted or ()):
+        total = y.shape[axis + 2] + extra[axis] - size
+        half = dims.maximum(total, 0) // 2
+        before = half if auto_pad == "SAME_UPPER" else dims.maximum(total, 0) - half
+        cuts[axis] = (before, total - before)
+    widths = [-before for before, _ in cuts] + [
+        n - cut[1] for n, cut in zip(extra, cuts, strict=True)
+    ]
+    y = pad(y, widths, None, range(2, x.ndim), mode="constant")
+    return y if b is None else y + ops.reshape(b, (-1, *[1] * rank))
+
+
+@converts("Col2Im")
+def columns_to_image(
+    columns: Variable,
+    image_shape: SizeList,
+    block_shape: Ints,
+    *,
+    dilations: PerAxis,
+    pads: PerAxis,
+    strides: PerAxis,
+) -> Variable:
+    rank, (batch, rows, _) = len(block_shape), columns.shape
+    steps = _per_axis(strides, rank), _per_axis(dilations, rank)
+    window = place_window(tuple(image_shape), tuple(block_shape), *steps, _pairs(pads, rank))
+    channels, pixels = rows // size_of(block_shape), size_of(image_shape)
+    # Which pixel each tap of each window lies on, as a position in the flat image or just past it.
+    places = ops.arange(pixels, graph=columns.graph).reshape(1, *image_shape, 1)
+    targets = ops.reshape(window.patches(places + 1), (size_of(window.positions), -1)).T
+    blocks = ops.reshape(columns, (batch, channels, *targets.shape))
+    sums = ops.zeros((batch, channels, pixels + 1), columns.dtype, graph=columns.graph)
+    return ops.reshape(sums.at[:, :, targets].add(blocks)[..., 1:], (batch, channels, *image_shape))
+
+
+@converts("MaxPool")
+def max_pool(
+    x: Variable,
+    *,
+    auto_pad: str,
+    ceil_mode: int = 0,
+    dilations: PerAxis,
+    kernel_shape: Sequence[int],
+    pads: PerAxis,
+    storage_order: int = 0,
+    strides: PerAxis,
+    outputs: int,
+) -> list[Variable]:
+    window = _window(x, tuple(kernel_shape), strides, dilations, pads, auto_pad)
+    y = _for_rank("max_pool", x)(x, ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET", **window)
+    if outputs == 1:
+        return [y]
+    assert y.node is not None and isinstance(y.node.op, MaxPool)
+    places, pixels = y.node.op.winners(x, y), x.shape[2:]
+    if storage_order:
+        column_major = ops.arange(size_of(pixels), graph=x.graph).reshape(pixels[::-1]).T
+        places = ops.take(column_major, places)
+    images = ops.arange(size_of(x.shape[:2]), dtype=int64, graph=x.graph)
+    return [y, images.reshape(*x.shape[:2], *[1] * len(pixels)) * size_of(pixels) + places]
+
+
+@converts("MaxUnpool")
+def max_unpool(
+    x: Variable,
+    indices: Variable,
+    output_shape: SizeList | None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: PerAxis,
+    strides: PerAxis,
+) -> Variable:
+    rank = x.ndim - 2
+    axes = zip(x.shape[2:], _per_axis(strides, rank), kernel_shape, _pairs(pads, rank), strict=True)
+    shape = (*x.shape[:2], *((size - 1) * step + k - sum(pair) for size, step, k, pair in axes))
+    shape = shape if output_shape is None else tuple(output_shape)
+    empty = ops.zeros(size_of(shape), x.dtype, graph=x.graph)
+    return ops.reshape(empty.at[indices].set(x), shape)
+
+
+@converts("AveragePool")
+def average_pool(
+    x: Variable,
+    *,
+    auto_pad: str,
+    ceil_mode: int = 0,
+    count_include_pad: int,
+    dilations: PerAxis,
+    kernel_shape: Sequence[int],
+    pads: PerAxis,
+    strides: PerAxis,
+) -> Variable:
+    window = _window(x, tuple(kernel_shape), strides, dilations, pads, auto_pad)
+    window["ceil_mode"] = bool(ceil_mode) and auto_pad == "NOTSET"
+    # An overhang is not counted, as in PyTorch, which has no dilated form to settle that case.
+    if window["ceil_mode"] and count_include_pad and max(window["dilation"]) > 1:
+        raise UnsupportedError("runtimes disagree on how a dilated window counts its overhang")
+    return _for_rank("avg_pool", x)(x, count_include_pad=bool(count_include_pad), **window)
+
+
+@converts("LpPool")
+def lp_pool(
+    x: Variable,
+    *,
+    auto_pad: str,
+    ceil_mode: int = 0,
+    dilations: PerAxis,
+    kernel_shape: Sequence[int],
+    p: int,
+    pads: PerAxis,
+    strides: PerAxis,
+) -> Variable:
+    settings = _window(x, tuple(kernel_shape), strides, dilations, pads, auto_pad)
+    settings["ceil_mode"] = bool(ceil_mode) and auto_pad == "NOTSET"
+    window = place_window(x.shape[2:], *settings.values())
+    patches = window.patches(ops.moveaxis(cast(x, accumulator(x.dtype)), 1, -1))
+    return cast(ops.moveaxis(lp_norm(patches, p, window.tap_axes, False), -1, 1), x.dtype)
+
+
+@converts("GlobalAveragePool")
+def global_average_pool(x: Variable) -> Variable:
+    return ops.mean(x, range(2, x.ndim), keepdims=True)
+
+
+@converts("GlobalMaxPool")
+def global_max_pool(x: Variable) -> Variable:
+    return ops.max(x, range(2, x.ndim), keepdims=True)
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(x: Variable, *, p: int) -> Variable:
+    return cast(lp_norm(x, p, tuple(range(2, x.ndim))), x.dtype)

@@ -1,0 +1,161 @@
+"""Computes on the host what is known at import: small constants, and arithmetic on shapes.
+
+No op is written twice. A fold builds the op's converter in a scratch graph and runs it with NumPy.
+For an op that only rearranges elements, symbolic dims go through it as numbered tokens.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from sdgraph.base import dims
+from sdgraph.base.dims import Dim, Size
+from sdgraph.base.dtypes import bool_, float32, float64, int32, int64
+from sdgraph.compiler.pipeline import lower
+from sdgraph.compiler.program import select
+from sdgraph.graph.graph import Graph
+from sdgraph.runtime.evaluator import evaluate
+from sdgraph.serialization.onnx.reading import element_dtype
+from sdgraph.serialization.onnx.table import Converter
+from sdgraph.serialization.onnx.values import MAX_KNOWN_SIZE, UNBOUNDED, Origin, Value
+
+#: Shapes, scales and axes are short. Longer arrays are not followed through dims or weights.
+_MAX_SHORT = 64
+#: Products of sums grow exponentially. Past this length of text, the device computes them.
+_MAX_FORMULA = 1000
+
+Convert = Callable[[Graph, Sequence[Value | None]], list[Value | None]]
+
+
+def fold(graph: Graph, call: Origin, converter: Converter, convert: Convert) -> list[Value] | None:
+    """The outputs of `call` as known values, or None if they are for the graph to compute."""
+    given = [value for value in call.inputs if value is not None]
+    short = any(value.weights or value.is_symbolic for value in given)
+    limit = _MAX_SHORT if short else MAX_KNOWN_SIZE
+    if not converter.folds or any(x.known is None or x.known.size > limit for x in given):
+        return None
+    if not any(value.is_symbolic for value in given):
+        return _run(graph, call.inputs, convert, limit)
+    if call.op in _ARITHMETIC or call.op in ("Cast", "ReduceProd"):
+        return _calculate(graph, call, given)
+    return _rearrange(graph, call.inputs, converter.moves, convert)
+
+
+def _run(
+    graph: Graph, inputs: Sequence[Value | None], convert: Convert, limit: int
+) -> list[Value] | None:
+    scratch = Graph()
+    copies = [x and Value.on_host(scratch, x.known, x.dtype) for x in inputs]
+    outputs = [value for value in convert(scratch, copies) if value is not None]
+    program = select(scratch, [value.widened() for value in outputs], {})
+    if any(_extent(value.shape) > limit for value in outputs):
+        return None
+    program = lower(program, training=False, for_numpy=True)
+    if any(_extent(y.shape) > 16 * limit for node in program.nodes for y in node.outputs):
+        return None
+    arrays = evaluate(program, {}, {})
+    return [Value.on_host(graph, a, x.dtype) for a, x in zip(arrays, outputs, strict=True)]
+
+
+def _extent(shape: Sequence[Any]) -> int:
+    return math.prod(max(size, 1) for size in shape)
+
+
+def _rearrange(
+    graph: Graph, inputs: Sequence[Value | None], moves: slice, convert: Convert
+) -> list[Value] | None:
+    table: list[Any] = []
+    tokens, moved = list(inputs), range(len(inputs))[moves]
+    for position, value in enumerate(inputs):
+        if value is not None and position in moved:
+            assert value.known is not None
+            numbers = np.arange(value.known.size).reshape(value.known.shape) + len(table)
+            tokens[position], dtype = Value.on_host(graph, numbers, int64), value.dtype
+            table += value.known.ravel().tolist()
+    if any(value is not None and value.is_symbolic for value in tokens):
+        return None
+    outputs = _run(graph, tokens, convert, _MAX_SHORT)
+    elements = np.array(table, object)
+    return outputs and [Value.on_host(graph, elements[x.known], dtype) for x in outputs]
+
+
+def _calculate(graph: Graph, call: Origin, inputs: Sequence[Value]) -> list[Value] | None:
+    dtype, arrays = inputs[-1].dtype, [np.array(value.known, object) for value in inputs]
+    whole = all(isinstance(x, Dim) or float(x).is_integer() for a in arrays for x in a.flat)
+    if not whole or _extent(np.broadcast_shapes(*(a.shape for a in arrays))) > _MAX_SHORT:
+        return None
+    if call.op == "Cast":
+        target = element_dtype(call.attributes["to"])
+        exact = target in (int32, int64, float32, float64)
+        return [Value.on_host(graph, arrays[0], target)] if exact else None
+    if call.op == "ReduceProd":
+        if arrays[0].ndim != 1 or call.attributes.get("noop_with_empty_axes"):
+            return None
+        result, dtype = np.prod(arrays[0], keepdims=call.attributes["keepdims"]), inputs[0].dtype
+    elif call.op in ("Div", "Mod") and (dtype.kind == "f" or call.attributes.get("fmod")):
+        return None
+    else:
+        function = _ARITHMETIC[call.op]
+        result = np.frompyfunc(lambda *xs: function(*map(_as_size, xs)), len(arrays), 1)(*arrays)
+    result = np.array(result, object)
+    if any(x is None or len(str(x)) > _MAX_FORMULA for x in result.flat):
+        return None
+    return [Value.on_host(graph, result, bool_ if call.op in _COMPARISONS else dtype)]
+
+
+def _as_size(element: Any) -> Size:
+    return element if isinstance(element, Dim) else int(element)
+
+
+def _is_unbounded(size: Size) -> bool:
+    return isinstance(size, int) and size >= UNBOUNDED
+
+
+def _minimum(a: Size, b: Size) -> Size:
+    if isinstance(a, Dim) != isinstance(b, Dim) and (_is_unbounded(a) or _is_unbounded(b)):
+        return b if _is_unbounded(a) else a
+    return dims.minimum(a, b)
+
+
+def _divide(a: Size, b: Size) -> Size | None:
+    """The quotient rounded toward zero, if the divisor is positive."""
+    if b == 0 or not dims.is_nonnegative(b):
+        return None
+    return dims.maximum(a, 0) // b - dims.maximum(-a, 0) // b
+
+
+def _at_least(a: Size, b: Size) -> bool | None:
+    """Whether `a >= b`, or None if that depends on the sizes."""
+    return True if dims.is_nonnegative(a - b) else False if dims.is_nonnegative(b - a - 1) else None
+
+
+def _equal(a: Size, b: Size) -> bool | None:
+    return True if a == b else False if False in (_at_least(a, b), _at_least(b, a)) else None
+
+
+_COMPARISONS: dict[str, Callable[..., Any]] = {
+    "Equal": _equal,
+    "Greater": lambda a, b: _at_least(a, b + 1),
+    "GreaterOrEqual": _at_least,
+    "Less": lambda a, b: _at_least(b, a + 1),
+    "LessOrEqual": lambda a, b: _at_least(b, a),
+}
+#: Each gives None where the result is not a symbolic dim.
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **_COMPARISONS,
+    "Abs": lambda a: dims.maximum(a, -a),
+    "Add": operator.add,
+    "Ceil": lambda a: a,
+    "Div": _divide,
+    "Floor": lambda a: a,
+    "Max": lambda *sizes: reduce(dims.maximum, sizes),
+    "Min": lambda *sizes: reduce(_minimum, sizes),
+    "Mod": lambda a, b: a % b if b != 0 and dims.is_nonnegative(b) else None,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Sub": operator.sub,
+}

@@ -1,0 +1,173 @@
+"""Turns a model into a graph that has its inputs, weights and outputs, under their own names."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+from onnx import GraphProto, ModelProto, TensorShapeProto, ValueInfoProto
+
+from sdgraph import ops
+from sdgraph.base.dtypes import FLOATS, Array, DType, to_array
+from sdgraph.base.errors import ConfigError, FormatError, UnsupportedError
+from sdgraph.compiler.program import select
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.registry import suggest
+from sdgraph.graph.variable import Variable
+from sdgraph.serialization.onnx import converters  # noqa: F401  (it fills the table)
+from sdgraph.serialization.onnx.reading import MAX_RANK, as_text, element_dtype, read_model
+from sdgraph.serialization.onnx.schemas import read_opsets
+from sdgraph.serialization.onnx.scope import Import, Scope, graph_outputs
+from sdgraph.serialization.onnx.survey import local_functions, survey
+from sdgraph.serialization.onnx.values import (
+    NotKnownError,
+    Value,
+    ValueList,
+    Weight,
+    require_supported,
+)
+from sdgraph.serialization.paths import PathLike
+
+DeclaredShape = Sequence[int | str | None]
+
+
+def import_model(
+    source: PathLike | ModelProto,
+    trainable: bool,
+    shapes: Mapping[str, DeclaredShape],
+    values: Mapping[str, ArrayLike],
+) -> Graph:
+    """See `sd.onnx.load`."""
+    model, path = read_model(source)
+    survey(model)
+    graph = Graph()
+    scope = Scope(Import(graph, path, local_functions(model)), read_opsets(model.opset_import))
+    _add_inputs(scope, model.graph, shapes, values)
+    weights = _add_initializers(scope, model.graph, values)
+    scope.run(model.graph.node)
+    _name_results(scope, model.graph)
+    if trainable:
+        read = set(select(graph, graph.outputs, {}).leaves())
+        for weight in weights:
+            if weight.variable in read and _is_trainable(weight):
+                weight.variable.unfreeze()
+    return graph
+
+
+def fed_inputs(graph: GraphProto) -> list[ValueInfoProto]:
+    """The inputs that have no initialiser. Old models list their weights as inputs too."""
+    held = {x.name for x in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
+    return [declared for declared in graph.input if declared.name not in held]
+
+
+def declared_type(declared: ValueInfoProto) -> tuple[DType, DeclaredShape | None]:
+    """The dtype of an input, and its shape if the model gives one."""
+    if not as_text(declared.name) or declared.type.WhichOneof("value") is None:
+        raise FormatError(f"the input {declared.name!r} lacks a name or a type")
+    if not declared.type.HasField("tensor_type"):
+        raise UnsupportedError(f"the input {declared.name!r} must be a tensor")
+    tensor = declared.type.tensor_type
+    if len(tensor.shape.dim) > MAX_RANK:
+        raise UnsupportedError(f"the input {declared.name!r} may have {MAX_RANK} axes")
+    shape = [*map(_declared_size, tensor.shape.dim)] if tensor.HasField("shape") else None
+    return require_supported(element_dtype(tensor.elem_type)), shape
+
+
+def _declared_size(size: TensorShapeProto.Dimension) -> int | str | None:
+    if size.HasField("dim_value"):
+        return size.dim_value if size.dim_value >= 0 else None
+    return None if size.dim_param in ("", "?", "None") else as_text(size.dim_param)
+
+
+def _add_inputs(
+    scope: Scope,
+    source: GraphProto,
+    shapes: Mapping[str, DeclaredShape],
+    values: Mapping[str, ArrayLike],
+) -> None:
+    graph, fed = scope.model.graph, fed_inputs(source)
+    for given, inputs in ((shapes, fed), (values, source.input)):
+        known = [as_text(declared.name) for declared in inputs]
+        for name in given.keys() - set(known):
+            raise ConfigError(f"{name!r} is not among the inputs {known}{suggest(name, known)}")
+    for declared in fed:
+        name, (dtype, shape) = declared.name, declared_type(declared)
+        if name in scope.names:
+            raise FormatError(f"the input {name!r} is declared twice")
+        if name in values:
+            value = Value.on_host(graph, to_array(values[name], dtype).copy())
+            _require_fit(name, shape, value.shape)
+        elif (chosen := shapes.get(name, shape)) is not None:
+            value = Value.of(graph.placeholder(name, chosen, dtype))
+            _require_fit(name, shape, chosen)
+        else:
+            message = f"the input {name!r} has no shape; give it one with load(..., shapes=)"
+            raise NotKnownError(message, symbols=[name])
+        scope.define(name, value)
+
+
+def _require_fit(name: str, declared: DeclaredShape | None, given: Sequence[object]) -> None:
+    """A number may become a symbolic dim, since many models work at sizes that they do not list."""
+    if declared is not None and len(declared) != len(given):
+        raise ConfigError(f"the input {name!r} has the shape {tuple(declared)}, got {tuple(given)}")
+
+
+def _add_initializers(
+    scope: Scope, source: GraphProto, values: Mapping[str, ArrayLike]
+) -> list[Weight]:
+    graph, weights = scope.model.graph, []
+    for name, array in scope.model.initializers(source):
+        if not name or name in scope.names:
+            raise FormatError(f"an initialiser has the name {name!r}, which is empty or taken")
+        if name in values:
+            array = to_array(values[name], array.dtype).copy()
+        if array.dtype in FLOATS:
+            leaf = graph.add_leaf("constant", name, array.shape, array.dtype, array)
+            weights.append(Weight(leaf))
+            value = Value.of(leaf)
+            value.known, value.weights = array, frozenset(weights[-1:])
+        else:
+            value = Value.on_host(graph, array)
+            value.name = name
+        scope.define(name, value)
+    return weights
+
+
+def _is_trainable(weight: Weight) -> bool:
+    """Exporters also store exponents, epsilons and masks of infinities as initialisers."""
+    assert weight.variable.cell is not None
+    array: Array = weight.variable.cell.read()
+    return not weight.fixed and array.ndim > 0 and bool(np.isfinite(array).all())
+
+
+def _name_results(scope: Scope, source: GraphProto) -> None:
+    """Name the outputs, then each value in between that has a variable of its own."""
+    graph = scope.model.graph
+    named = {
+        leaf for leaf in graph.leaves if (x := scope.names.get(leaf.name)) and x.computed is leaf
+    }
+
+    def claim(variable: Variable, name: str) -> None:
+        if name in graph and graph[name] is not variable:  # one of our generated names, by chance
+            graph[name].rename(graph.names.generate(name))
+        named.add(variable.rename(name))
+
+    for declared, value in zip(source.output, graph_outputs(scope, source), strict=True):
+        if isinstance(value, ValueList):
+            raise UnsupportedError(f"the output {declared.name!r} must be a tensor")
+        if declared.name not in graph or graph[declared.name] not in named:
+            variable = value.variable()
+            _check_output(declared, variable)
+            shared = variable in named or value.computed is None
+            claim(ops.astype(variable, variable.dtype) if shared else variable, declared.name)
+        graph.outputs.append(graph[declared.name])
+    for name, found in scope.names.items():
+        if name and found is not None and found.computed is not None:
+            taken = name in graph and graph[name] in named
+            if found.computed not in named and found.computed.dtype == found.dtype and not taken:
+                claim(found.computed, name)
+
+
+def _check_output(declared: ValueInfoProto, variable: Variable) -> None:
+    element_type = declared.type.tensor_type.elem_type
+    if element_type and (dtype := element_dtype(element_type)) != variable.dtype:
+        raise FormatError(f"the output {declared.name!r} is {variable.dtype}, but declares {dtype}")
