@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import DTypeLike
 
+from sdgraph.base.dtypes import as_dtype
+from sdgraph.base.errors import GraphError
 from sdgraph.base.shapes import Shape, static
 from sdgraph.graph.building import transaction
 from sdgraph.graph.cell import Cell
@@ -20,7 +22,7 @@ class Annex:
     """Adds private nodes and states to a graph.
 
     Attributes:
-        states: by their names within the scope.
+        states: those that checkpoints hold, by their names within the scope.
     """
 
     def __init__(self, graph: Graph, scope: str | None = None) -> None:
@@ -48,9 +50,20 @@ class Annex:
             tape.shared.popitem()
 
     def state(self, name: str, shape: Shape, dtype: DTypeLike, value: float = 0) -> Variable:
-        """A new state. It has no initialiser, so `reset_parameters` leaves it alone."""
-        state = self.graph.state(name, shape, dtype, value=value)
-        self.states[name] = self._owned[name] = state
+        """A state that checkpoints hold. `reset_parameters` leaves it alone."""
+        self.states[name] = self.scratch(name, shape, dtype, value)
+        return self.states[name]
+
+    def scratch(self, name: str, shape: Shape, dtype: DTypeLike, value: float = 0) -> Variable:
+        """A state whose value matters only within a step."""
+        graph, full_name = self.graph, f"{self.scope}/{name}"
+        if full_name in graph and name not in self._owned:
+            state = graph[full_name]
+            if (state.kind, state.shape, state.dtype) != ("state", shape, as_dtype(dtype)):
+                raise GraphError(f"the trainer needs a state of shape {shape} in place of {state}")
+        else:
+            state = graph.state(name, shape, dtype, value=value)
+        self._owned[name] = state
         return state
 
 

@@ -24,6 +24,10 @@ Data = Mapping[Any, Any] | Iterable[Feeds]
 _SHUFFLE_STREAM = 0x5348_5546
 
 
+class ShortDataError(FeedError):
+    """The data ends before the place at which an epoch was to go on."""
+
+
 def require_count(name: str, value: object, least: int = 1) -> int:
     """An argument that must be a whole number."""
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
@@ -110,6 +114,8 @@ class Stream:
 
     def __init__(self, data: Iterable[Feeds], rows: Rows) -> None:
         self.data, self._rows = data, rows
+        #: The batches that were taken from it before, if it is an iterator.
+        self.taken = 0
 
     def remaining(self, position: int) -> int | None:
         """The batches from a position to the end, if that is known."""
@@ -120,8 +126,9 @@ class Stream:
 
     def batches(self, epoch: int, position: int, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
         """The batches after a position, which it reaches by reading those before."""
-        end = 0
-        for end, feeds in enumerate(self.data, 1):
+        end = taken = self.taken
+        self.taken = 0
+        for end, feeds in enumerate(self.data, taken + 1):
             if not hasattr(feeds, "items"):
                 raise FeedError(
                     "the data must be a dict of arrays, or yield dicts by placeholder or name, "
@@ -135,7 +142,10 @@ class Stream:
                 "use a list, or an object whose __iter__ starts again"
             )
         if end < position and ranks == 1:
-            raise FeedError(f"the epoch stopped after {position} batches, but the data has {end}")
+            raise ShortDataError(
+                f"the unfinished epoch had reached batch {position}, but this data has only {end}; "
+                "the next fit starts that epoch again"
+            )
 
 
 def as_source(data: Data, rows: Rows, batch_size: int, shuffle: bool = False) -> Arrays | Stream:

@@ -58,17 +58,19 @@ class Descent:
             norm = self.norm if scale else require_finite(self.norm, "the gradient's norm")
             factor = ops.minimum(clip_norm / (norm + 1e-6), 1)
             gradients = {each: gradient * factor for each, gradient in gradients.items()}
+        usable = ops.isfinite(self.norm)
+        if scale:  # this keeps all of a parameter's update in one kernel, after the norm
+            gradients = {each: ops.where(usable, x, 0) for each, x in gradients.items()}
 
         count = taken // accumulate if accumulate > 1 else taken
         count = cast(count - scale.skipped if scale else count, self._dtype)
         for number, group in enumerate(groups):
             changes = self._optimised(number, group, gradients, count)
             if scale:
-                usable = ops.isfinite(self.norm)
                 changes = {old: ops.where(usable, new, old) for old, new in changes.items()}
             self.applying |= changes
         if scale:
-            self.applying |= scale.updates(ops.isfinite(self.norm))
+            self.applying |= scale.updates(usable)
 
     def _averaged(self, gradients: Mapping[Variable, Variable], rows: Variable) -> Updates:
         """Weighted by rows, so that batches of any sizes give the gradient of all of them."""

@@ -35,16 +35,14 @@ class Exchange:
         for number, parameters in enumerate(_buckets(list(gradients))):
             flat = [ops.reshape(cast(gradients[x], dtype), (x.size,)) for x in parameters]
             self.outgoing.append(ops.concat(flat))
-            bucket = annex.graph.state(
-                f"exchange/{number}", self.outgoing[-1].shape, dtype, value=0
-            )
+            bucket = annex.scratch(f"exchange/{number}", self.outgoing[-1].shape, dtype)
             self.incoming.append(bucket)
             start = 0
             for parameter in parameters:
                 (end,) = static((start + parameter.size,))
                 self.gradients[parameter] = ops.reshape(bucket[start:end], parameter.shape)
                 start = end
-        self.rows = annex.graph.state("exchange/rows", (), int32, value=0)
+        self.rows = annex.scratch("exchange/rows", (), int32)
         self.incoming.append(self.rows)
 
     def average(self, buckets: Sequence[Array], rows: int) -> None:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from sdgraph.listeners import Listener
-from sdgraph.train.data import Arrays, Stream
+from sdgraph.train.data import Arrays, ShortDataError, Stream
 from sdgraph.train.history import History
 from sdgraph.train.interrupts import uninterrupted
 from sdgraph.train.journal import Journal, Place
+from sdgraph.train.listeners import Listener
 from sdgraph.train.measures import Measures
 from sdgraph.train.progress import Progress
 from sdgraph.train.ranks import Ranks
@@ -51,7 +51,11 @@ class Fitting:
                 ending.callback(listener.on_fit_end, self.trainer)
             ending.callback(self.journal.settle)
             while self.trainer.epoch < last and not self._stopped():
-                self._epoch(f"epoch {self.trainer.epoch + 1}/{last}")
+                try:
+                    self._epoch(f"epoch {self.trainer.epoch + 1}/{last}")
+                except ShortDataError:
+                    self.journal.place = Place()
+                    raise
         return self.history
 
     def _stopped(self) -> bool:
@@ -88,5 +92,8 @@ class Fitting:
                     f"again on this ({source})",
                     stacklevel=5,
                 )
-            self.journal.place = Place(source)
-        return self.journal.place
+            self.journal.place = place = Place(source)
+        if isinstance(self.source, Stream) and isinstance(self.source.data, Iterator):
+            self.source.taken = place.position if place.iterator is self.source.data else 0
+            place.iterator = self.source.data
+        return place

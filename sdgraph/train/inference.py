@@ -1,14 +1,18 @@
 """Runs a graph over a data set outside training mode, a batch at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from sdgraph.base.errors import ShapeError
 from sdgraph.base.shapes import static
+from sdgraph.compiler.pipeline import lower
+from sdgraph.compiler.program import select
+from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import Structure
 from sdgraph.runtime.executor import Executor
+from sdgraph.runtime.feeds import Signature
 from sdgraph.train.data import Arrays, Batch, Stream
 from sdgraph.train.journal import Backlog, Pending
 from sdgraph.train.measures import Measures, add_sums
@@ -23,6 +27,13 @@ def _run_all(executor: Executor, batches: Iterable[Batch]) -> Iterator[Pending]:
         if backlog.full:
             yield from backlog.read()
     yield from backlog.read()
+
+
+def require_fitting(outputs: Sequence[Variable], source: Arrays) -> None:
+    """Raise now what running the first batch would raise of its keys, dtypes and shapes."""
+    declared = select(outputs[0].graph, outputs, {})
+    signature = Signature(declared, lower(declared, training=False))
+    signature.sizes(signature.shapes(next(source.batches(0, 0)).feeds))
 
 
 def evaluate(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sdgraph.base.errors import Error
-from sdgraph.runtime.arrays import DeviceArray
+from sdgraph.runtime.arrays import download_all
 from sdgraph.train.data import Batch
 from sdgraph.train.history import History
 from sdgraph.train.interrupts import uninterrupted
@@ -52,8 +52,9 @@ class Backlog:
     def read(self) -> list[Pending]:
         """Remove the runs, and return them with their results as NumPy arrays."""
         runs, self.runs, self._bytes = self.runs, [], 0
+        arrays = iter(download_all([x for run in runs for x in run.results]))
         for run in runs:
-            run.results = [x.numpy() if isinstance(x, DeviceArray) else x for x in run.results]
+            run.results = [next(arrays) for _ in run.results]
         return runs
 
 
@@ -64,6 +65,8 @@ class Place:
     source: str = ""
     position: int = 0
     sums: Sums = field(default_factory=dict)
+    #: The iterator that has got this far, if the data is one. It need not be wound forward.
+    iterator: object = None
 
 
 class Journal:

@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from sdgraph.autodiff import grad
-from sdgraph.base.dtypes import accumulator
+from sdgraph.base.dtypes import Array, accumulator
 from sdgraph.base.errors import GradientError
+from sdgraph.base.shapes import static
 from sdgraph.graph.config import Config
 from sdgraph.graph.operands import as_variable, cast
 from sdgraph.graph.variable import Variable
@@ -22,6 +23,7 @@ from sdgraph.train.exchange import Exchange
 from sdgraph.train.groups import Group
 from sdgraph.train.loss_scale import LossScale
 from sdgraph.train.measures import Measures
+from sdgraph.train.precision import HalfPrecision
 from sdgraph.train.ranks import Ranks
 
 
@@ -31,7 +33,7 @@ class TrainerConfig(Config):
 
     clip_norm: float | None = None
     accumulate: int = 1
-    precision: Literal["float32"] = "float32"
+    precision: Literal["float32", "float16"] = "float32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,9 +68,9 @@ class Stepper:
     ) -> None:
         self._annex, self._config, self._device = annex, config, device
         self._runs: dict[tuple[Measures, bool], _Runs] = {}
-        self.rows = Rows([loss])
+        self.rows, self.steps = Rows([loss]), 0
         with annex.building():
-            self._half = None
+            self._half = HalfPrecision(loss) if config.precision == "float16" else None
             scale = LossScale(annex) if self._half else None
             loss = cast(self._half(loss) if self._half else loss, accumulator(loss.dtype))
             self._loss = require_finite(loss, "the loss")
@@ -83,7 +85,7 @@ class Stepper:
                 accumulate=config.accumulate,
                 scale=scale,
             )
-        self.steps = 0
+        self.recount()
 
     def recount(self) -> None:
         """Wait for the device, and take over its count. This raises the error of a failed check."""
@@ -104,7 +106,7 @@ class Stepper:
         else:
             early = [x for x, is_late in zip(measures.statistics, late, strict=True) if not is_late]
             wanted = [*early, *self._exchange.outgoing]
-            arrays = first.run(feeds) if rows else [np.zeros(x.shape, x.dtype) for x in wanted]  # type: ignore[arg-type]
+            arrays = first.run(feeds) if rows else list(map(_zeros, wanted))
             self._exchange.average(arrays[len(early) :], rows)
             sources = iter(arrays), iter(second.run())
             results = [next(sources[is_late]) for is_late in late]
@@ -141,6 +143,10 @@ def depends_on(variable: Variable, sources: Sequence[Variable]) -> bool:
     """Whether `variable` is one of `sources`, or is computed from one."""
     read = {variable, *(x for node in needed_nodes([variable]) for x in node.inputs)}
     return not read.isdisjoint(sources)
+
+
+def _zeros(x: Variable) -> Array:
+    return np.zeros(static(x.shape), x.dtype)
 
 
 def _gradients(

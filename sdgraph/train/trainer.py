@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.errors import ConfigError, FeedError, GradientError, GraphError
@@ -12,19 +12,20 @@ from sdgraph.compiler.plan import Plan
 from sdgraph.graph.building import transaction
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import Structure
-from sdgraph.listeners import Listener
 from sdgraph.optim import Optimizer
 from sdgraph.runtime.device import Device
 from sdgraph.runtime.executor import Executor
 from sdgraph.runtime.feeds import Feeds
-from sdgraph.train import inference
+from sdgraph.serialization.paths import PathLike
+from sdgraph.train import checkpoint, inference
 from sdgraph.train.annex import Annex
 from sdgraph.train.data import Arrays, Data, Rows, Stream, as_source, require_count
 from sdgraph.train.fitting import Fitting
-from sdgraph.train.groups import parameter_groups
+from sdgraph.train.groups import Group, parameter_groups
 from sdgraph.train.history import History
 from sdgraph.train.interrupts import uninterrupted
 from sdgraph.train.journal import Journal
+from sdgraph.train.listeners import Listener
 from sdgraph.train.measures import Measures, Metrics
 from sdgraph.train.ranks import Ranks
 from sdgraph.train.stepper import Stepper, TrainerConfig, depends_on
@@ -59,19 +60,27 @@ class Trainer:
         precision: str = "float32",
         comm: Any = None,
     ) -> None:
-        self._ranks = Ranks(comm)
-        with self._ranks.all_or_none(), transaction("Trainer"):
-            if not isinstance(loss, Variable) or loss.shape or loss.dtype.kind != "f":
-                raise GradientError(f"the loss must be a float scalar variable, got {loss!r:.80}")
-            self.loss, self.graph, self._device = loss, loss.graph, device
-            self._config = TrainerConfig(clip_norm, accumulate, precision)  # type: ignore[arg-type]
-            self._groups = parameter_groups(self.graph, optimizer, parameters)
-            self._annex = Annex(self.graph)
-            self._stepper = Stepper(
-                self._annex, loss, self._groups, self._config, self._ranks, device
-            )
-            self._ranks.start(self.graph, (self._config, self._groups))
-        self._journal = Journal(self._stepper, self._ranks)
+        ranks = Ranks(comm)
+        with ranks.all_or_none(), transaction("Trainer"):
+            _require_scalar(loss)
+            config = TrainerConfig(clip_norm, accumulate, precision)  # type: ignore[arg-type]
+            groups = parameter_groups(loss.graph, optimizer, parameters)
+            self._build(loss, groups, config, Annex(loss.graph), ranks, device)
+
+    def _build(
+        self,
+        loss: Variable,
+        groups: Sequence[Group],
+        config: TrainerConfig,
+        annex: Annex,
+        ranks: Ranks,
+        device: Any,
+    ) -> None:
+        self.loss, self.graph, self._device = loss, loss.graph, device
+        self._groups, self._config, self._annex, self._ranks = groups, config, annex, ranks
+        self._stepper = Stepper(annex, loss, groups, config, ranks, device)
+        ranks.start(self.graph, (config, groups))
+        self._journal = Journal(self._stepper, ranks)
         self._measures: dict[Hashable, Measures] = {}
         self._executors: dict[Hashable, Executor] = {}
         self._fitting: Fitting | None = None
@@ -206,6 +215,30 @@ class Trainer:
         self._journal.settle()
         return inference.predict(executor, structure, source)
 
+    def save(self, path: PathLike) -> None:
+        """Write a checkpoint, from which training goes on exactly. `sd.load` reads its graph.
+
+        If it fails or is killed, an earlier file at `path` stays whole. Only rank 0 writes.
+        """
+        self._journal.settle()
+        if self.rank == 0:
+            checkpoint.write(
+                path, self.loss, self._groups, self._config, self._annex, self._journal
+            )
+
+    @classmethod
+    def load(cls, path: PathLike, *, device: Any = None, comm: Any = None) -> Self:
+        """The trainer that `save` wrote, on a new graph. Custom optimisers must be registered."""
+        ranks, trainer = Ranks(comm), cls.__new__(cls)
+        with ranks.all_or_none():
+            ranks.wait()  # rank 0 may still be writing
+            graph, document = checkpoint.read(path)
+            annex = Annex(graph, document.scope)
+            groups = [Group([graph[name] for name in names], its) for names, its in document.groups]
+            trainer._build(graph[document.loss], groups, document.config, annex, ranks, device)
+            document.restore(annex, trainer._journal)
+        return trainer
+
     def _validator(
         self, validation: Data | None, measures: Measures, batch_size: int
     ) -> Callable[[], dict[str, float]]:
@@ -219,6 +252,8 @@ class Trainer:
         )
         if source and (taken := {f"val_{name}" for name in kept.names} & set(measures.names)):
             raise ConfigError(f"validation needs the names {sorted(taken)}; rename those metrics")
+        if isinstance(source, Arrays):
+            inference.require_fitting(kept.statistics, source)
 
         def conclude() -> dict[str, float]:
             self._share_states()
@@ -265,6 +300,11 @@ def _kept(
     if len(cache) > _KEPT:
         drop(cache.pop(next(iter(cache))))
     return cache[key]
+
+
+def _require_scalar(loss: object) -> None:
+    if not isinstance(loss, Variable) or loss.shape or loss.dtype.kind != "f":
+        raise GradientError(f"the loss must be a float scalar variable, got {loss!r:.80}")
 
 
 def _as_listeners(listeners: Any) -> list[Listener]:

@@ -1,0 +1,203 @@
+"""The base of listeners, and the built-in ones. They run on every rank; only the first writes."""
+
+from __future__ import annotations
+
+import csv
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+from sdgraph.base.dtypes import Array
+from sdgraph.base.errors import ConfigError
+from sdgraph.graph.variable import Variable
+from sdgraph.serialization.paths import PathLike, as_path, replacing
+from sdgraph.train.data import require_count
+from sdgraph.train.extras import import_extra
+
+if TYPE_CHECKING:
+    from sdgraph.train.trainer import Trainer
+
+__all__ = ["CSVLogger", "Checkpoint", "EarlyStopping", "Listener", "TensorBoard"]
+
+Values = Mapping[str, float]
+Mode = Literal["min", "max"]
+
+
+class Listener:
+    """The base of listeners. Override any of the methods; `trainer.stop()` ends the training."""
+
+    def on_fit_begin(self, trainer: Trainer) -> None:
+        """Called before the first step."""
+
+    def on_step_end(self, trainer: Trainer, values: Values) -> None:
+        """Called with a batch's loss and metrics. Only reading one of them waits for the device."""
+
+    def on_epoch_end(self, trainer: Trainer, values: Values) -> None:
+        """Called with the epoch's results, which `trainer.history` already has."""
+
+    def on_fit_end(self, trainer: Trainer) -> None:
+        """Called last, also after an error or Ctrl-C."""
+
+
+class _Monitor:
+    """One of an epoch's values, as a cost: lower is better, and NaN is the worst."""
+
+    def __init__(self, name: str, mode: Mode | None) -> None:
+        if mode is None and not str(name).endswith("loss"):
+            raise ConfigError(f"say whether {name!r} should rise or fall: mode='max' or mode='min'")
+        if mode not in (None, "min", "max"):
+            raise ConfigError(f"mode must be 'min' or 'max', got {mode!r}")
+        self.name, self._sign = name, -1 if mode == "max" else 1
+
+    def costs(self, trainer: Trainer) -> list[float]:
+        """The cost of every finished epoch."""
+        if self.name not in trainer.history:
+            raise ConfigError(
+                f"cannot monitor {self.name!r}, since fit measures only {list(trainer.history)}; "
+                "pass it validation= or metrics="
+            )
+        values = trainer.history[self.name]
+        return [math.inf if math.isnan(value) else self._sign * value for value in values]
+
+
+class EarlyStopping(Listener):
+    """Stops after `patience` epochs in a row without an improvement of more than `min_delta`.
+
+    Args:
+        mode: whether lower or higher is better. It may be left out for a loss.
+        restore_best: when `fit` ends, put back the best epoch's parameters and running statistics.
+
+    Attributes:
+        best_epoch: the number of the best epoch of this `fit`, if one has finished.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        patience: int = 3,
+        *,
+        min_delta: float = 0.0,
+        mode: Mode | None = None,
+        restore_best: bool = False,
+    ) -> None:
+        if not min_delta >= 0:
+            raise ConfigError(f"min_delta must be at least 0, got {min_delta!r}")
+        self._monitor, self._patience = (
+            _Monitor(monitor, mode),
+            require_count("patience", patience, 0),
+        )
+        self._min_delta, self._restore_best = min_delta, restore_best
+        self.best_epoch: int | None = None
+        self._lowest = math.inf
+        self._best: dict[Variable, Array] = {}
+
+    def on_fit_begin(self, trainer: Trainer) -> None:
+        self.best_epoch = None
+
+    def on_epoch_end(self, trainer: Trainer, values: Values) -> None:
+        cost = self._monitor.costs(trainer)[-1]
+        if self.best_epoch is None or cost < self._lowest - self._min_delta:
+            self.best_epoch, self._lowest = trainer.epoch, cost
+            if self._restore_best:
+                running = [x for x, _, trigger in trainer.graph.updates if x is not trigger]
+                self._best = {x: x.value for x in [*trainer.parameters, *running]}
+        elif trainer.epoch - self.best_epoch >= self._patience:
+            trainer.stop()
+
+    def on_fit_end(self, trainer: Trainer) -> None:
+        while self._best:
+            variable, value = self._best.popitem()
+            variable.value = value
+
+
+class Checkpoint(Listener):
+    """Saves the trainer after each epoch. `{epoch}` and `{steps}` in the path are filled in.
+
+    Args:
+        every: also save after every so many steps.
+        monitor: save only an epoch in which this value is the best in the trainer's history.
+        mode: whether lower or higher is better. It may be left out for a loss.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        every: int | None = None,
+        monitor: str | None = None,
+        mode: Mode | None = None,
+    ) -> None:
+        if every is not None and monitor is not None:
+            raise ConfigError("steps would overwrite the best epoch; use two Checkpoint listeners")
+        self._path = str(as_path(path))
+        self._every = None if every is None else require_count("every", every)
+        self._monitor = None if monitor is None else _Monitor(monitor, mode)
+        try:
+            self._path.format(epoch=0, steps=0)
+        except (LookupError, ValueError, AttributeError, TypeError):
+            raise ConfigError(
+                f"braces in a path must hold epoch or steps, or be doubled, got {self._path!r}"
+            ) from None
+
+    def on_step_end(self, trainer: Trainer, values: Values) -> None:
+        if self._every is not None and trainer.steps % self._every == 0:
+            self._save(trainer)
+
+    def on_epoch_end(self, trainer: Trainer, values: Values) -> None:
+        *earlier, last = self._monitor.costs(trainer) if self._monitor else [0.0]
+        if all(last < cost for cost in earlier):
+            self._save(trainer)
+
+    def _save(self, trainer: Trainer) -> None:
+        path = as_path(self._path.format(epoch=trainer.epoch, steps=trainer.steps))
+        if trainer.rank == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        trainer.save(path)
+
+
+class CSVLogger(Listener):
+    """Keeps a CSV file equal to the trainer's history, so resuming repeats and drops no row."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._path = as_path(path)
+
+    def on_epoch_end(self, trainer: Trainer, values: Values) -> None:
+        if trainer.rank == 0:
+            history = trainer.history
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with (
+                replacing(self._path) as path,
+                path.open("w", encoding="utf-8", newline="") as file,
+            ):
+                rows = zip(history.epochs, *history.values(), strict=True)
+                csv.writer(file).writerows([["epoch", *history], *rows])
+
+
+class TensorBoard(Listener):
+    """Writes each epoch's results for TensorBoard, and with `every`, those of every nth step."""
+
+    def __init__(self, folder: PathLike, *, every: int | None = None) -> None:
+        self._module = import_extra("tensorboardX", "tensorboard")
+        self._folder = str(folder)
+        self._every = None if every is None else require_count("every", every)
+        self._writer: Any = None
+
+    def on_fit_begin(self, trainer: Trainer) -> None:
+        if trainer.rank == 0:
+            self._writer = self._module.SummaryWriter(self._folder)
+
+    def on_step_end(self, trainer: Trainer, values: Values) -> None:
+        if self._writer is not None and self._every and trainer.steps % self._every == 0:
+            for name, value in values.items():
+                self._writer.add_scalar(f"step/{name}", value, trainer.steps)
+
+    def on_epoch_end(self, trainer: Trainer, values: Values) -> None:
+        if self._writer is not None:
+            for name, value in values.items():
+                self._writer.add_scalar(name, value, trainer.epoch)
+            self._writer.flush()
+
+    def on_fit_end(self, trainer: Trainer) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
