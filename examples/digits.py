@@ -43,13 +43,13 @@ def build_network(seed):
     return g
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", help="auto, wgpu, numpy, or part of an adapter's name")
     parser.add_argument("--output", type=Path, help="keep the trained graph in this .sdg file")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
 
     training, held_out = load_data(options.seed)
     g = build_network(options.seed)

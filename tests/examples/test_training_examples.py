@@ -1,0 +1,77 @@
+import gzip
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import sdgraph as sd
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *arguments):
+        runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"](list(arguments))
+        return capsys.readouterr().out
+
+    return run
+
+
+def accuracy(output):
+    return float(re.search(r"held-out images: ([\d.]+)%", output)[1])
+
+
+def write_idx(path, array):
+    header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+    content = header + array.astype(np.uint8).tobytes()
+    Path(path).write_bytes(gzip.compress(content) if path.endswith(".gz") else content)
+
+
+def test_digits_reaches_97_percent_and_reloads(run):
+    output = run("digits", "--output=digits.sdg")
+    assert accuracy(output) >= 97
+    assert "depthwise_conv2d" in output
+    assert "logits" in sd.load("digits.sdg")
+
+
+@pytest.mark.peers
+def test_mnist_learns_the_real_images(run):
+    output = run("mnist", "--epochs=1", "--precision=float16")
+    assert "1000 held-out" in output
+    assert accuracy(output) > 88
+    assert Path("mnist.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.peers
+def test_mnist_reads_idx_files(run, rng):
+    labels = np.repeat(np.arange(3), 30)
+    images = rng.integers(0, 50, (90, 16, 18))
+    images[np.arange(90), 4 * labels + 3] = 255
+    write_idx("images.gz", images)
+    write_idx("labels", labels)
+    files = ["--images=images.gz", "--labels=labels"]
+    assert accuracy(run("mnist", *files, "--batch-size=8", "--device=numpy")) == 100
+
+
+def test_mnist_refuses_files_in_the_wrong_order(run, capsys):
+    write_idx("images", np.zeros((5, 16, 16)))
+    write_idx("labels", np.zeros(5))
+    with pytest.raises(SystemExit):
+        run("mnist", "--images=labels", "--labels=images")
+    assert "labels is not an IDX file with 3 axes" in capsys.readouterr().err
+
+
+def test_the_transformer_learns_a_sentence_and_resumes(run):
+    sentence = "the café is by the seas. "
+    Path("text").write_text(sentence * 100, encoding="utf-8")
+    short = ["text", "--epochs=6", "--context=8", "--width=16", "--layers=1", "--device=numpy"]
+    short += ["--length=40", "--temperature=0", "--checkpoint=state.sdg"]
+    output = run("char_transformer", *short)
+    assert (sentence * 2) in output
+    assert run("char_transformer", *short) == output
+    assert sd.Trainer.load("state.sdg").epoch == 6
