@@ -20,7 +20,8 @@ from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import Index, counter, flatten, setting, unflatten
 from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.pointwise import vector_width
-from sdgraph.kernels.rows import Reduction, Rows, RowSchedule
+from sdgraph.kernels.row_schedules import RowSchedule
+from sdgraph.kernels.rows import Reduction, Rows
 from sdgraph.kernels.scalars import wrap
 from sdgraph.kernels.values import Result, Tensor, Value
 
