@@ -25,7 +25,7 @@ def build():
     tokens = g.placeholder("tokens", ("batch", "time"), "int32")
     labels = g.placeholder("labels", ("batch",), "int32")
     with g.scope("image"):
-        h = sd.layers.conv2d(x, 3, 3, stride=2, padding="same", name="conv")
+        h = sd.layers.conv2d(x, 3, 3, stride=2, padding="same", bias=False, name="conv")
         h = sd.nn.relu(sd.layers.batch_norm(h, name="norm"))
         h = sd.layers.depthwise_conv2d(h, 2, multiplier=2, padding=1, name="depthwise")
         h = sd.mean(sd.nn.max_pool2d(h, kernel=2, stride=1)[:, 1:], axis=(1, 2))

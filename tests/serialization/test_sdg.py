@@ -101,6 +101,14 @@ def test_symbolic_dims_and_their_requirements_survive(g, tmp_path):
         run(loaded.outputs[0], {"x": np.ones(3)})
 
 
+def test_equal_dims_give_the_same_file(tmp_path):
+    for name, size in {"a": lambda n, m: 1 + m + n // 3, "b": lambda n, m: n // 3 + m + 1}.items():
+        g = sd.Graph()
+        g.placeholder("y", (size(*g.placeholder("x", ("n", "m")).shape),))
+        sd.save(g, tmp_path / name)
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
 def test_special_floats_survive(g, tmp_path):
     numbers = [np.nan, np.inf, -np.inf, -0.0, 0.0, 1e-45, 0.1]
     g.outputs = [sd.full((), number, graph=g) for number in numbers] + [g.constant(numbers)]
