@@ -1,0 +1,129 @@
+"""The losses for choosing one class of many. `sd.losses` exports them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sdgraph.base.dtypes import INTEGERS, int32, promote, require_dtype
+from sdgraph.base.shapes import require_shape
+from sdgraph.graph.building import builder
+from sdgraph.graph.op import Variables, register_op
+from sdgraph.graph.operands import cast
+from sdgraph.graph.variable import Operand, Variable
+from sdgraph.ops.comparison import where
+from sdgraph.ops.creation import iota
+from sdgraph.ops.lookups import take
+from sdgraph.ops.nn.loss_base import Loss, LossConfig, Reduction, paired, weigh
+from sdgraph.ops.nn.normalization import widened
+from sdgraph.ops.nn.softmax import log_softmax
+from sdgraph.ops.reductions import sum
+from sdgraph.ops.views import expand_dims, moveaxis
+
+
+@dataclass(frozen=True)
+class ClassConfig(LossConfig):
+    ignore_index: int = -100
+    label_smoothing: float = 0.0
+    axis: int = -1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("label_smoothing", 0 <= self.label_smoothing <= 1, "from 0 to 1")
+
+
+@register_op("nll_loss")
+class NllLoss(Loss):
+    """Takes `(input, target)`, or with class weights `(input, target, weight)`."""
+
+    config: ClassConfig
+
+    def log_probabilities(self, scores: Variable) -> Variable:
+        return scores
+
+    def expand(
+        self, input: Variable, target: Variable, weight: Variable | None = None
+    ) -> Variables:
+        scores = widened(moveaxis(input, self.config.axis, -1))
+        if weight is not None:
+            require_shape(weight.shape, scores.shape[-1:], "the class weights")
+        if target.dtype.kind == "f" and target.ndim == input.ndim:
+            return [
+                self._soft(scores, moveaxis(paired(input, target)[1], self.config.axis, -1), weight)
+            ]
+        require_dtype(target.dtype, INTEGERS, "the labels' dtype")
+        require_shape(target.shape, scores.shape[:-1], "the labels")
+        return [self._hard(scores, cast(target, promote(target.dtype, int32)), weight)]
+
+    def _hard(self, scores: Variable, labels: Variable, weight: Variable | None) -> Variable:
+        classes, smoothing = scores.shape[-1], self.config.label_smoothing
+        ignored = labels == self.config.ignore_index
+        valid = where(ignored, True, where(labels < 0, False, labels < classes))
+        problem = f"a label is outside [0, {classes}), and is not ignore_index"
+        labels = self.checked(cast(where(ignored, -1, labels), int32), valid, problem)
+        column = expand_dims(labels, -1)
+        # An ignored row may hold anything, as padding does, so its scores are replaced.
+        logarithms = self.log_probabilities(where(column < 0, 0, scores))
+        losses = -sum(where(column == iota(scores.graph, classes), logarithms, 0), -1)
+        shares = cast(labels >= 0, scores.dtype)
+        if weight is not None:
+            shares = where(labels < 0, 0, take(widened(weight), labels))
+            losses = weigh(shares, losses)
+        if smoothing:
+            spread = -sum(logarithms if weight is None else weigh(weight, logarithms), -1)
+            losses = (1 - smoothing) * losses + smoothing * where(labels < 0, 0, spread) / classes
+        return sum(losses) / sum(shares) if self.config.reduction == "mean" else self.reduce(losses)
+
+    def _soft(self, scores: Variable, target: Variable, weight: Variable | None) -> Variable:
+        config, classes = self.config, scores.shape[-1]
+        config.require("ignore_index", config.ignore_index < 0, "left out with soft labels")
+        if smoothing := config.label_smoothing:
+            target = (1 - smoothing) * target + smoothing / scores.graph.literal(
+                classes, target.dtype
+            )
+        target = target if weight is None else target * weight
+        return self.reduce(-sum(weigh(target, self.log_probabilities(scores)), -1))
+
+
+@register_op("cross_entropy")
+class CrossEntropy(NllLoss):
+    def log_probabilities(self, scores: Variable) -> Variable:
+        return log_softmax(scores)
+
+
+@builder
+def cross_entropy(
+    input: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    axis: int = -1,
+) -> Variable:
+    """The negative log-probability of `target`, from logits whose classes lie along `axis`.
+
+    Args:
+        target: integer labels, or probabilities of the shape of `input`. A label that is neither a
+            class nor `ignore_index` fails the run.
+        weight: one for each class. With labels, the mean divides by the sum of their weights.
+        ignore_index: rows with this label give no loss and no gradient, and a mean omits them.
+        label_smoothing: the part of the target that is spread evenly over all classes.
+    """
+    op = CrossEntropy(ClassConfig(reduction, ignore_index, label_smoothing, axis))
+    return op.single(input, target, *([] if weight is None else [weight]))
+
+
+@builder
+def nll_loss(
+    input: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+) -> Variable:
+    """`cross_entropy`, from log-probabilities."""
+    op = NllLoss(ClassConfig(reduction, ignore_index, axis=axis))
+    return op.single(input, target, *([] if weight is None else [weight]))
