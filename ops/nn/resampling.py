@@ -97,6 +97,9 @@ class Interpolate(Op):
         else:
             position = maximum((2 * index + 1) * old - new, 0)
             unit = x.graph.literal(2 * new, int64)
+            # As in PyTorch, a factor too near 1 to change the size changes nothing.
+            same = x.graph.literal(size, int64) == x.shape[axis]
+            position = where(same, index * unit, position)
         below = position // unit
         fraction = cast(position - below * unit, x.dtype) / cast(unit, x.dtype)
         a, b = take(x, below, axis=axis), take(x, minimum(below + 1, last), axis=axis)
