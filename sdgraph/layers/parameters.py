@@ -25,7 +25,9 @@ class Parameters:
 
     def parameter(self, name: str, shape: Shape, init: Initializer | None = None) -> Variable:
         """The parameter `name`. With no `init`, it starts as `g.parameter` decides."""
-        return self._earlier(name, shape) if self.reuse else self._new(name, shape, init)
+        if self.reuse:
+            return self._earlier(name, shape)
+        return self.graph.parameter(name, shape, self.dtype, init=init)
 
     def bias(self, wanted: bool, shape: Shape, init: Initializer | None) -> Variable | None:
         """The parameter `bias`, which starts as zeros, if it is wanted."""
@@ -35,16 +37,7 @@ class Parameters:
         """The state `name`."""
         if self.reuse:
             return self._earlier(name, shape)
-        self._require_free(name)
         return self.graph.state(name, shape, dtype, init=init)
-
-    def _new(self, name: str, shape: Shape, init: Initializer | None) -> Variable:
-        self._require_free(name)
-        return self.graph.parameter(name, shape, self.dtype, init=init)
-
-    def _require_free(self, name: str) -> None:
-        if (name := self.graph.names.qualified(name)) in self.graph:
-            raise GraphError(f"{name!r} exists; choose another name, or share it with reuse=True")
 
     def _earlier(self, name: str, shape: Shape) -> Variable:
         if (name := self.graph.names.qualified(name)) not in self.graph:
@@ -58,18 +51,22 @@ def layer(
     x: Variable, kind: str, name: str | None, reuse: bool, dtype: DType | None = None
 ) -> Iterator[Parameters]:
     """The scope of a layer on `x`. Its parameters have `dtype`, else that of a float `x`."""
-    if name is None and reuse:
-        raise ConfigError("reuse=True needs the name of the earlier call")
+    graph = x.graph
+    taken = {v.name.rpartition("/")[0] for v in graph.leaves if v.kind in ("parameter", "state")}
+    if name is None:
+        if reuse:
+            raise ConfigError("reuse=True needs the name of the earlier call")
+        names = (f"{kind}_{number}" if number else kind for number in itertools.count())
+        name = next(name for name in names if graph.names.qualified(name) not in taken)
+    elif not reuse and graph.names.qualified(name) in taken:
+        raise GraphError(
+            f"the name {graph.names.qualified(name)!r} already has parameters; choose another, or "
+            "share them with reuse=True"
+        )
     if dtype is None:
         dtype = x.dtype if x.dtype.kind == "f" else float32
-    with x.graph.scope(_free_name(x.graph, kind) if name is None else name):
-        yield Parameters(x.graph, dtype, reuse)
-
-
-def _free_name(graph: Graph, kind: str) -> str:
-    taken = {leaf.name.rpartition("/")[0] for leaf in graph.leaves}
-    names = (f"{kind}_{number}" if number else kind for number in itertools.count())
-    return next(name for name in names if graph.names.qualified(name) not in taken)
+    with graph.scope(name):
+        yield Parameters(graph, dtype, reuse)
 
 
 def count(value: int, what: str) -> int:
