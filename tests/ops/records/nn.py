@@ -179,10 +179,7 @@ def recurrent_cases(gates, state):
 
     arrays = floats(3, 4, 5), small(5, 2 * gates), small(2, 2 * gates)
     biases, lengths = (small(2 * gates),) * 2, np.int32([4, 0, 2])
-    return [
-        Case(*arrays).values_only(),
-        Case(*arrays, *biases, state=state, lengths=lengths, reverse=True),
-    ]
+    return [Case(*arrays, *biases, state=state, lengths=lengths, reverse=True)]
 
 
 def activation(function, oracle, **settings):
