@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdgraph.base.dims import Size
+from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import INTEGERS, Array, DType, bool_, int32, promote, require_dtype
 from sdgraph.base.errors import ConfigError, GraphError, ShapeError
 from sdgraph.base.shapes import (
@@ -233,7 +233,8 @@ def _lengths(lengths: Variable, sequence: Shape, beams: Size, name: str) -> Vari
     if lengths.ndim not in (1, 2):
         raise ShapeError(f"{name} must have shape (batch,) or (batch, beam), got {lengths.shape}")
     given = lengths.shape[1] if lengths.ndim == 2 else 1
-    own = (batch, given if given in (1, beams) else own_beams)
+    shared = given == 1 or (own_beams == 1 and isinstance(given, Dim) and given != beams)
+    own = (batch, 1 if shared else beams)
     require_shape(lengths.shape, own[: lengths.ndim], name)
     return reshape(_steps(lengths, name), (*own, 1, 1))
 
