@@ -1,6 +1,6 @@
 """Compares gradients with finite differences. All that it builds is on a tape of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -14,7 +14,7 @@ from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import graph_of
 from sdgraph.graph.tape import new_tape, recording
 from sdgraph.graph.variable import Variable
-from sdgraph.graph.walk import Structure
+from sdgraph.graph.walk import Structure, copy_nodes, needed_nodes
 from sdgraph.ops.reductions import sum as sum_
 from sdgraph.ops.views import reshape
 from sdgraph.runtime.device import Device, as_device
@@ -55,9 +55,14 @@ def check_gradients(
     check = _Check(feeds, as_device(device), training, rtol, np.random.default_rng(0))
     with recording(graph, tape=new_tape(graph), repeatable=True, throwaway=True):
         subject = ", ".join(repr(output.name) for output in outputs)
+        # The gradient of a composite adds pieces to the tape of its node, so the nodes are copied.
+        copies: dict[Variable, Variable] = {}
+        copy_nodes(needed_nodes(outputs), copies)
+        outputs = [copies.get(output, output) for output in outputs]
+        named = {copies.get(x, x): str(x) for x in inputs}
         for n in range(1, order + 1):
             what = f"the {_ORDINALS.get(n, f'derivative of order {n}')} of {subject}"
-            outputs = check.one_order(outputs, list(dict.fromkeys(inputs)), what)
+            outputs = check.one_order(outputs, named, what)
 
 
 @dataclass
@@ -68,8 +73,11 @@ class _Check:
     rtol: float | None
     rng: np.random.Generator
 
-    def one_order(self, outputs: Variables, inputs: Variables, what: str) -> list[Variable]:
+    def one_order(
+        self, outputs: Variables, named: Mapping[Variable, str], what: str
+    ) -> list[Variable]:
         """Check the gradients of a weighted sum of `outputs`, and return them."""
+        inputs = list(named)
         values = self._run([*outputs, *inputs])
         # Unequal weights show what a plain sum hides: a transposed result, or that of a softmax.
         weights = [np.array(self._signed(y.shape), y.dtype) for y in values[: len(outputs)]]
@@ -84,7 +92,7 @@ class _Check:
                 function = Differences(
                     outputs, weights, x, value, self.feeds, device, self.training
                 )
-                self._compare(function, value, gradient, precision, f"{what} for {x}")
+                self._compare(function, value, gradient, precision, f"{what} for {named[x]}")
         return gradients
 
     def _compare(
