@@ -10,7 +10,7 @@ make the same probabilities again.
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size, Sizes, ceil_divide, evaluate
 from sdgraph.base.dtypes import bool_, float32
 from sdgraph.base.shapes import evaluate_shape, size_of
-from sdgraph.kernels.attention_tiling import Extents, SweepTiling, choose_tiling
+from sdgraph.kernels.attention_tiling import MAX_WIDTH, Extents, SweepTiling, choose_tiling
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import Index, counter, flatten, setting, unflatten
 from sdgraph.kernels.kernel import Kernel, Launch
@@ -27,6 +27,7 @@ from sdgraph.kernels.library import define
 from sdgraph.kernels.values import Tensor, Value
 
 Target = Literal["output", "query", "key", "value"]
+OPERANDS = ("query", "key", "value")
 
 #: How far a score may exceed the peak before the sums are rescaled, which is then seldom.
 _HEADROOM = 4.0
@@ -113,6 +114,11 @@ class Sweep(Kernel[SweepTiling]):
         loaded = sum(map(self.blocks, form.visited))
         extents = Extents(items, owned, visited, multiplied, self.blocks(form.carried), loaded)
         return choose_tiling(device, extents, isinstance(size_of(self.lengths), int))
+
+    def candidates(self, device: DeviceInfo, sizes: Sizes) -> list[SweepTiling]:
+        chosen = self.schedule(device, sizes)
+        fitting = (n for n in (1, 2, 4) if 4 * n * max(map(self.blocks, OPERANDS)) <= MAX_WIDTH)
+        return [replace(chosen, rows=n) for n in fitting if n != chosen.rows]
 
     def launches(self, schedule: SweepTiling) -> list[Launch]:
         return [_Printer(self, schedule).launch(part) for part in range(schedule.dispatches)]

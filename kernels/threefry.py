@@ -30,7 +30,7 @@ def threefry(key: Array, counter: Array) -> Array:
             high = (high << bits | high >> (32 - bits)) ^ low
         low += keys[n % 3]
         high += keys[(n + 1) % 3] + np.uint32(n)
-    joined = high.astype(np.int64) << 32 | low
+    joined: Array = high.astype(np.int64) << 32 | low
     return joined.reshape(np.broadcast_shapes(key.shape, counter.shape))
 
 

@@ -13,6 +13,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
+from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import (
     FLOATS,
     INTEGERS,
@@ -28,7 +29,7 @@ from sdgraph.base.dtypes import (
     require_dtype,
 )
 from sdgraph.base.errors import ConfigError
-from sdgraph.base.shapes import Shape, ShapeLike, as_shape
+from sdgraph.base.shapes import Shape, ShapeLike, as_shape, as_size
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
@@ -41,6 +42,7 @@ from sdgraph.ops.checks import Check, CheckConfig
 from sdgraph.ops.exponential import log, log1p, sqrt
 from sdgraph.ops.random_bits import RandomBits, set_rank
 from sdgraph.ops.reductions import argmax
+from sdgraph.ops.sorting import argsort
 from sdgraph.ops.trigonometry import cos
 from sdgraph.ops.views import ShapeConfig, broadcast_to
 
@@ -50,6 +52,7 @@ __all__ = [
     "exponential",
     "gumbel",
     "normal",
+    "permutation",
     "randint",
     "set_rank",
     "uniform",
@@ -164,7 +167,7 @@ def uniform(
     graph: Graph | None = None,
 ) -> Variable:
     """Floats spread evenly over `[low, high)`. Rounding may give `high`, unless it is `[0, 1)`."""
-    _require_order(low, high, f"low must be at most high, got {low} and {high}")
+    _require_order(low, high, f"low must be at most high, got {low!s} and {high!s}")
     sampler = _Sampler(shape, dtype, graph, low, high)
     start, stop = sampler.parameter(low), sampler.parameter(high)
     return cast(start + (stop - start) * sampler.fraction(sampler.dtype), sampler.dtype)
@@ -180,7 +183,7 @@ def normal(
     graph: Graph | None = None,
 ) -> Variable:
     """Normally distributed floats, by the Box-Muller transform. In float32 they end at 5.8 std."""
-    _require_order(0, std, f"std must be at least 0, got {std}")
+    _require_order(0, std, f"std must be at least 0, got {std!s}")
     sampler = _Sampler(shape, dtype, graph, mean, std)
     angle = (sampler.fraction(sampler.wide) - 0.5) * (2 * np.pi)
     standard = sqrt(2 * sampler.exponential()) * cos(angle)
@@ -196,7 +199,7 @@ def exponential(
     graph: Graph | None = None,
 ) -> Variable:
     """Exponentially distributed floats, whose mean is `scale`."""
-    _require_order(0, scale, f"scale must be at least 0, got {scale}")
+    _require_order(0, scale, f"scale must be at least 0, got {scale!s}")
     sampler = _Sampler(shape, dtype, graph, scale)
     return cast(sampler.parameter(scale) * sampler.exponential(), sampler.dtype)
 
@@ -221,7 +224,7 @@ def bernoulli(
 ) -> Variable:
     """True with probability `p`, and otherwise false. With another `dtype`, ones and zeros."""
     for low, high in ((0, p), (p, 1)):
-        _require_order(low, high, f"p must be from 0 to 1, got {p}")
+        _require_order(low, high, f"p must be from 0 to 1, got {p!s}")
     sampler = _Sampler(shape, None, graph, p)
     return cast(sampler.fraction(sampler.wide) < sampler.parameter(p), as_dtype(dtype, bool_))
 
@@ -263,3 +266,9 @@ def categorical(logits: Operand, axis: int = -1) -> Variable:
     """An int32 position along `axis`, drawn with the probabilities `softmax(logits, axis)`."""
     (x,) = promoted(logits, floating=True)
     return argmax(x + gumbel(x.shape, dtype=accumulator(x.dtype), graph=x.graph), axis=axis)
+
+
+@builder
+def permutation(length: Size, *, graph: Graph | None = None) -> Variable:
+    """The int32s from 0 up to `length`, in a random order. Index with it to shuffle an array."""
+    return argsort(_bits(graph_of(length, graph=graph), (as_size(length),)))

@@ -20,7 +20,7 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import AnchorOp
 from sdgraph.graph.op import Gradients, Variables, register_op
 from sdgraph.graph.variable import Variable
-from sdgraph.kernels.attention import Sweep, Target
+from sdgraph.kernels.attention import OPERANDS, Sweep, Target
 from sdgraph.kernels.attention_tiling import MAX_WIDTH
 from sdgraph.kernels.kernel import Kernel
 from sdgraph.kernels.values import Tensor, Value
@@ -31,8 +31,6 @@ from sdgraph.ops.exponential import exp
 from sdgraph.ops.joining import concat
 from sdgraph.ops.reductions import max, sum
 from sdgraph.ops.views import expand_dims
-
-_OPERANDS = ("query", "key", "value")
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ class _SweepOp(AnchorOp):
         def stacked(x: Value) -> Value:
             return x.reshape((size_of(x.shape[:-2]), *x.shape[-2:]))
 
-        names = (*_OPERANDS, "cotangent", "statistics")
+        names = (*OPERANDS, "cotangent", "statistics")
         operands = dict(zip(names, map(stacked, (query, key, value, *backward)), strict=False))
         scores = (*query.shape[:-1], key.shape[-2])
         mask, factor = (stacked(x.broadcast(scores)) for x in (mask, factor))
@@ -133,7 +131,7 @@ class Attend(_SweepOp):
         statistics = concat([statistics, sum(cotangent * output, -1, keepdims=True)], axis=-1)
         arguments = (*inputs, cotangent, stop_gradient(statistics))
         settings = self.config.fields()
-        operands = [AttendGradient(wrt=name, **settings).single(*arguments) for name in _OPERANDS]
+        operands = [AttendGradient(wrt=name, **settings).single(*arguments) for name in OPERANDS]
         mask = None if inputs[3].dtype == bool_ else self.score_cotangent(inputs, cotangent)
         return [*operands, mask, None]
 
@@ -160,7 +158,7 @@ class AttendGradient(_SweepOp):
         output = self.output_shape(*shapes[:5])
         require_shape(shapes[5], output, "the cotangent")
         require_shape(shapes[6], (*output[:-1], 3), "the statistics")
-        return [shapes[_OPERANDS.index(self.config.wrt)]]
+        return [shapes[OPERANDS.index(self.config.wrt)]]
 
     def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Kernel[Any]:
         return self.sweep(self.config.wrt, inputs, outputs)

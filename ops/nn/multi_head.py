@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdgraph.base.dims import Dim, Size
+from sdgraph.base.dims import Dim, Size, evaluate
 from sdgraph.base.dtypes import INTEGERS, Array, DType, bool_, int32, promote, require_dtype
 from sdgraph.base.errors import ConfigError, GraphError, ShapeError
 from sdgraph.base.shapes import (
@@ -79,7 +79,7 @@ class WithinBounds(InlineOp):
         return True
 
     def reference(self, bounds: Array) -> Sequence[Array]:
-        positions = np.arange(self.config.length)  # type: ignore[call-overload]
+        positions = np.arange(evaluate(self.config.length, {}))
         return [(bounds[..., :1] <= positions) & (positions < bounds[..., 1:])]
 
 

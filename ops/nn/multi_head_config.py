@@ -92,6 +92,7 @@ class AttentionConfig(Config):
             "o": (self.o_proj_size, self.v_proj_size or self.v_size),
         }
         used = {x: pair for x, pair in sizes.items() if pair[0]}
+        matrices: dict[str, tuple[int, ...]]
         matrices = {f"w{x}": (heads, *pair) for x, pair in used.items()}
         biases = {f"b{x}": (size,) if x == "o" else (heads, size) for x, (size, _) in used.items()}
         return {**matrices, **biases} if self.biases else matrices

@@ -75,6 +75,13 @@ def test_discrete_draws_have_their_frequencies(g):
         assert (errors <= 4.5 * np.sqrt(np.array(expected) / COUNT)).all()
 
 
+def test_every_permutation_is_as_likely(g):
+    executor = sd.Executor(sd.random.permutation(3, graph=g), device="numpy")
+    orders, counts = np.unique([executor.run() for _ in range(600)], axis=0, return_counts=True)
+    np.testing.assert_array_equal(np.sort(orders), [[0, 1, 2]] * 6)
+    assert np.abs(counts - 100).max() < 35
+
+
 def test_each_part_of_the_key_gives_independent_numbers():
     def draw(seed=0, node=0, counter=0, rank=0):
         g = sd.Graph(seed)

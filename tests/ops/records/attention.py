@@ -92,6 +92,16 @@ RECORDS = [
         lambda low: sd.random.randint(low.shape, low, low + 1),
         Case(ints(2, 3)),
     ),
+    constant(
+        sd.random.permutation,
+        lambda x: x,
+        lambda x: (
+            x
+            + sd.sort(sd.random.permutation(x.size, graph=x.graph))
+            - sd.arange(x.size, graph=x.graph)
+        ),
+        Case(ints(6)),
+    ),
     Record(
         sd.random.categorical,
         np.argmax,
