@@ -7,7 +7,7 @@ import numpy as np
 
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import Array, DType, bool_, common_dtype, require_dtype
-from sdgraph.base.errors import Error
+from sdgraph.base.errors import ConfigError, Error, UnsupportedError
 from sdgraph.base.shapes import ArrayType, Shape, broadcast_shapes, size_of
 from sdgraph.graph.op import Op, Variables, register_op
 from sdgraph.graph.operands import promoted
@@ -58,7 +58,7 @@ class ElementwiseOp(InlineOp):
 
     def expression(self, *operands: Any, **unused: Any) -> str:
         """WGSL for the output, over the text of the operands. Each text also has a `dtype`."""
-        raise NotImplementedError(f"{self.name} must define expression")
+        raise UnsupportedError(f"{self.name} has no expression, so it runs only on NumPy")
 
     def prepare(self, *inputs: Operand) -> Variables:
         return super().prepare(*inputs) if self.defines_dtypes() else promoted(*inputs)
@@ -76,6 +76,8 @@ class ElementwiseOp(InlineOp):
 
     def element(self, code: Code, inputs: Sequence[Value], output: ArrayType, index: Index) -> Expr:
         text = self.expression(*(x.at(code, broadcast_index(index, x.shape)) for x in inputs))
+        if not isinstance(text, str):
+            raise ConfigError(f"{self.name}: expression() must return WGSL text, got {text!r:.80}")
         if not type(self).__module__.startswith("sdgraph."):
             text = f"{wgsl_type(output.dtype)}({text})"  # a user's text may be a bare number
         return code.let(wrap(text, output.dtype), output.dtype)
