@@ -103,12 +103,12 @@ def spelled_out_attention(weights: Value, v: Variable) -> Variable | None:
     over_keys = softmax.attributes["axis"] % rank == rank - 1
     if not over_keys or (scores := _match(_inputs(weights, "Softmax")[0], _MAX_MASKS)) is None:
         return None
-    q, keys, scale = scores.q.variable(), scores.keys.variable(), 1.0
+    q, keys, scale = _unscaled(scores.q, scores.keys)
     if any(x.shape[:-2] != weights.shape[:-2] for x in (q, keys, v)):
         return None
     if (factor := scores.factor) is not None:
         if factor.is_constant and 0 < factor.number() < math.inf:
-            scale = 1 / factor.number() if scores.divides else factor.number()
+            scale *= 1 / factor.number() if scores.divides else factor.number()
         else:
             q = q / factor.variable() if scores.divides else q * factor.variable()
     mask = None
@@ -117,6 +117,16 @@ def spelled_out_attention(weights: Value, v: Variable) -> Variable | None:
     q, k, v = (x if rank == 4 else x[None] for x in (q, keys.mT, v))
     y = nn.attention(q, k, v, mask, scale=scale)
     return y if rank == 4 else y[0]
+
+
+def _unscaled(q: Value, keys: Value) -> tuple[Variable, Variable, float]:
+    """PyTorch's exporters multiply both operands by the root of the scale, which is no weight."""
+    match _inputs(q, "Mul"), _inputs(keys, "Mul"):
+        case [plain_q, root], [plain_keys, other] if root.known is not None and root.known.size == 1:
+            same = (plain_q.shape, plain_keys.shape) == (q.shape, keys.shape)
+            if same and not root.is_symbolic and _is(other, root.known.item()):
+                return plain_q.variable(), plain_keys.variable(), root.number() ** 2
+    return q.variable(), keys.variable(), 1.0
 
 
 def _match(scores: Value, masks_left: int) -> _Scores | None:

@@ -115,7 +115,7 @@ def attention_model(middle, softmax="weights = Softmax(scores)"):
                 float[b, 1, 1, s] bias, bool[t, s] keep) => (float[] y) {{
         four = Constant <value_float = 4.0> ()
         zero = Constant <value_float = 0.0> ()
-        lowest = Log(zero)
+        lowest = Constant <value_float = -inf> ()
         keys = Transpose <perm = [0, 1, 3, 2]> (k)
         raw = MatMul(q, keys)
         {middle}
