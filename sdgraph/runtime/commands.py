@@ -9,10 +9,6 @@ from sdgraph.base.errors import Error
 from sdgraph.kernels.storage import from_stored, stored_bytes
 from sdgraph.runtime.gpu import Binding, Gpu, Handle, Pipeline
 
-#: Desktop drivers reset a GPU that is busy with one submission for about two seconds. This many
-#: operations take a slow integrated GPU about one.
-_WORK_PER_SUBMISSION = 2 * 10**11
-
 
 class Stored(NamedTuple):
     """An array at the start of a buffer."""
@@ -52,13 +48,12 @@ class Commands:
         self._finished: list[Any] = []
         self._dispatches = self._work = 0
         self._on_submit: list[Callable[[], None]] = []
-        self._has_watchdog = gpu.raw.adapter.info["adapter_type"] != "CPU"
 
     def dispatch(
         self, pipeline: Pipeline, group: Handle, grid: tuple[int, int, int] | Binding, work: int = 0
     ) -> None:
         """Run a shader on a grid of workgroups, or on the grid that a buffer will hold."""
-        if self._has_watchdog and self._work and self._work + work > _WORK_PER_SUBMISSION:
+        if self._work and self._work + work > self.gpu.work_per_submission:
             self._finish_encoder()
         if self._pass is None:
             self._pass, self._pipeline = self._encoder.begin_compute_pass(), None

@@ -29,6 +29,9 @@ _USAGES = {
     "staging": "MAP_READ|COPY_DST",
 }
 _KEPT_PIPELINES = 2048
+#: Desktop drivers reset a GPU that is busy with one submission for about two seconds. This many
+#: operations take a slow integrated GPU about one.
+_WORK_PER_SUBMISSION = 2e11
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Gpu:
         self.name = adapter_name(raw.adapter)
         self.counters: Counter[str] = Counter()
         self.memory_budget = _default_budget()
+        software = raw.adapter.info["adapter_type"] == "CPU"
+        self.work_per_submission = float("inf") if software else _WORK_PER_SUBMISSION
         self._lock = lock_for(raw.adapter)
         self._released: deque[tuple[list[Any], int]] = deque()
         self._pipelines: dict[tuple[str, tuple[Access, ...]], Pipeline] = {}

@@ -1,0 +1,157 @@
+"""What control flow promises beyond its values, which its records test."""
+
+import numpy as np
+import pytest
+
+import sdgraph as sd
+from tests.ops.record import assert_close
+from tests.runtime.test_executor import spent
+
+
+def count_to(limit, **options):
+    return sd.while_loop(lambda n: n < limit, lambda n: n + 1, 0, **options)
+
+
+@pytest.mark.kernels
+def test_the_branch_not_taken_does_not_run(any_device, g):
+    table, index = g.constant([1.0, 2.0]), g.placeholder("index", (), "int32")
+    safe = sd.cond(index < 2, lambda: sd.take(table, index), lambda: -1)
+    assert [sd.run(safe, {index: n}, device=any_device) for n in (1, 5, 0)] == [2, -1, 1]
+
+
+@pytest.mark.kernels
+def test_a_check_inside_a_loop_fails_the_run(any_device, g):
+    table, total = g.constant([1.0, 2.0]), g.state("total", ())
+    _, found = sd.while_loop(
+        lambda s: s[1] < 99, lambda s: (s[0] + 1, sd.take(table, s[0])), (0, 0.0)
+    )
+    with pytest.raises(IndexError, match="take"):
+        sd.Executor(found, updates={total: total + 1}, device=any_device).run()
+    assert total.value == 0
+
+
+@pytest.mark.parametrize(
+    ("max_steps", "steps", "most"), [(50, 50, 1), (None, 3, 2), (9999, 500, 9)]
+)
+def test_only_a_long_loop_reads_its_flag(g, max_steps, steps, most):
+    device, limit = sd.Device("wgpu"), g.placeholder("limit", (), "int32")
+    executor = sd.Executor(count_to(limit, max_steps=max_steps), device=device)
+    assert executor.run({limit: steps}) == steps
+    assert spent(device, lambda: executor.run({limit: steps}))["submits"] <= most
+
+
+@pytest.mark.kernels
+def test_unbounded_loops_nest_in_each_other_and_in_branches(any_device, g):
+    limits = g.placeholder("limits", ("n",), "int32")
+
+    def body(total, limit):
+        return total + sd.cond(limit < 100, lambda: count_to(limit), lambda: 0), None
+
+    total, _ = sd.scan(body, 0, limits)
+    assert sd.run(total, {limits: [3, 2**30, 40, 0]}, device=any_device) == 43
+    assert sd.run(total, {limits: np.zeros(0, int)}, device=any_device) == 0
+
+
+def test_a_scan_compiles_nothing_for_a_new_length(device, g):
+    xs = g.placeholder("xs", ("time", 4))
+    last, _ = sd.scan(lambda h, x: (sd.tanh(h + x), None), sd.zeros(4, graph=g), xs)
+    executor = sd.Executor(sd.grad(sd.sum(last), xs), device=device)
+    executor.run({xs: np.ones((3, 4))})
+    cost = spent(device, lambda: executor.run({xs: np.ones((60, 4))}))
+    assert (cost["pipelines"], cost["submits"]) == (0, 1)
+
+
+def test_a_loop_keeps_its_past_only_for_a_gradient(g):
+    xs, h = g.placeholder("xs", (1000,)), g.placeholder("h", (256,))
+    last = sd.sum(sd.scan(lambda h, x: (sd.tanh(h * x), None), h, xs)[0])
+    shapes, past = {xs: (1000,), h: (256,)}, 1000 * 256 * 4
+    forward, backward = (sd.Executor(y).plan(shapes).memory for y in (last, sd.grad(last, h)))
+    assert forward.total < past / 50
+    assert past <= backward.reserve < 1.1 * past
+
+
+@pytest.mark.parametrize("looping", ["scan", "while_loop", "recompute"])
+def test_the_backward_pass_sees_each_steps_dropout_mask(any_device, g, looping):
+    x = g.placeholder("x", (64,))
+
+    def twice(h):
+        return sd.nn.dropout(sd.nn.dropout(h, 0.5), 0.5)
+
+    if looping == "scan":
+        y, _ = sd.scan(lambda h, _: (sd.nn.dropout(h, 0.5), None), x, None, length=2)
+    elif looping == "while_loop":
+        step = lambda s: (sd.nn.dropout(s[0], 0.5), s[1] + 1)  # noqa: E731
+        y, _ = sd.while_loop(lambda s: s[1] < 2, step, (x, 0), max_steps=4)
+    else:
+        y = sd.recompute(twice, x)
+    outputs = [y, sd.grad(sd.sum(y), x)]
+    value, gradient = sd.run(outputs, {x: np.ones(64)}, device=any_device, training=True)
+    np.testing.assert_array_equal(value, gradient)
+    assert 0.1 < np.mean(value == 4) < 0.4  # one mask used twice would keep half
+
+
+def test_a_body_may_take_gradients(any_device, g):
+    target = g.placeholder("target", (2,))
+
+    def descend(x, _):
+        return x - 0.25 * sd.grad(sd.sum((x - target) ** 2), x), None
+
+    x, _ = sd.scan(descend, sd.zeros_like(target), None, length=3)
+    found = sd.run([x, sd.grad(sd.sum(x), target)], {target: [8, 16]}, device=any_device)
+    assert_close(np.stack(found), [[7, 14], [0.875, 0.875]])
+
+
+def test_a_custom_gradient_replaces_only_its_inputs(g):
+    x, w = g.parameter("x", value=1.4), g.parameter("w", value=3.0)
+    y = sd.custom_gradient(lambda x: sd.round(x) * w, lambda ins, outs, gs: [gs[0] * 10], x)
+    assert sd.run([y, *sd.grad(y, [x, w])]) == [3, 10, 1]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [
+        (lambda x: sd.cond(x > 0, lambda: x, lambda: x), sd.ShapeError, "one element"),
+        (lambda x: sd.cond(x[0], lambda: x, lambda: x), sd.DTypeError, "bool"),
+        (lambda x: sd.cond(x[0] > 0, lambda: x, lambda: (x, x)), sd.GraphError, "one value"),
+        (lambda x: sd.cond(x[0] > 0, lambda: x, lambda: x[:1]), sd.ShapeError, r"\(3,\)"),
+        (lambda x: sd.scan(lambda c, r: (c + r, r), 0, x), sd.DTypeError, "write 0.0"),
+        (lambda x: sd.scan(lambda c, r: c + r, 0.0, x), sd.GraphError, "pair"),
+        (lambda x: sd.scan(lambda c, r: (c, r), 0.0, (x, x[1:])), sd.ShapeError, "one length"),
+        (
+            lambda x: sd.grad(sd.while_loop(lambda v: v < 9, lambda v: v * 2, x[0]), x),
+            sd.GradientError,
+            "max_steps",
+        ),
+    ],
+)
+def test_mistakes(g, mistake, error, message):
+    with pytest.raises(error, match=message):
+        mistake(g.placeholder("x", (3,)))
+
+
+def test_an_inner_variable_cannot_escape(g):
+    x, escaped = g.placeholder("x", (3,)), []
+    sd.scan(lambda c, row: (escaped.append(row * 2), None), None, x)
+    for use in (sd.exp, sd.run):
+        with pytest.raises(sd.GraphError, match="subgraph"):
+            use(escaped[0])
+
+
+class TestSubstitute:
+    def test_a_symbolic_size_follows_the_new_input(self, any_device, g):
+        x, other = g.placeholder("x", ("batch", 2)), g.placeholder("other", ("rows", 2))
+        total, _ = sd.scan(lambda total, row: (total + sd.sum(row) / x.shape[0], None), 0.0, x)
+        copy = sd.substitute(total + sd.sum(sd.arange(x.shape[0])), {x: other})
+        assert sd.run(copy, {other: np.ones((4, 2))}, device=any_device) == 2 + 6
+
+    def test_running_statistics_follow_the_copy(self, g):
+        x, other = g.placeholder("x", ("n", 1)), g.placeholder("other", ("n", 1))
+        copy = sd.substitute(sd.layers.batch_norm(x, name="norm", momentum=0.5), {x: other})
+        sd.run(copy, {other: [[2], [6]]}, training=True)
+        assert g["norm/running_mean"].value == 2
+
+    def test_a_fixed_size_that_an_op_relies_on_cannot_change(self, g):
+        x, longer = g.placeholder("x", (4,)), g.placeholder("longer", (6,))
+        assert sd.substitute(sd.exp(x), {x: longer}).shape == (6,)
+        with pytest.raises(sd.ShapeError, match="fixed shape"):
+            sd.substitute(x[1:], {x: longer})

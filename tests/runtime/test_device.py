@@ -1,0 +1,143 @@
+"""Opening devices, their memory, and their use from threads and processes."""
+
+import gc
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import sdgraph as sd
+from tests.test_layering import ROOT
+
+
+def run_python(code, **environment):
+    command, prelude = [sys.executable, "-c"], "import sdgraph as sd\n"
+    environment = os.environ | {"SDGRAPH_DEVICE": ""} | environment
+    done = subprocess.run(
+        [*command, prelude + code],
+        cwd=ROOT,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_equal_arguments_give_the_same_device():
+    device = sd.Device("wgpu")
+    assert device is sd.Device("auto") is sd.Device(device.name[:6].upper())
+    assert device is not sd.Device("wgpu", limits="portable")
+    assert (
+        sd.Device("wgpu", limits="portable").gpu.raw.limits["max-storage-buffers-per-shader-stage"]
+        == 8
+    )
+
+
+def test_an_open_wgpu_device_can_be_adopted(g):
+    raw = sd.Device("wgpu").gpu.raw.adapter.request_device_sync()
+    assert sd.Device(raw).gpu.raw is raw
+    assert sd.run(g.constant(2.0) + 1, device=raw) == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        ({"spec": "no such adapter"}, sd.DeviceError),
+        ({"spec": 3}, sd.ConfigError),
+        ({"schedule": "tpu"}, sd.ConfigError),
+        ({"limits": "none"}, sd.ConfigError),
+        ({"workgroup_size": 1 << 20}, sd.ConfigError),
+    ],
+)
+def test_bad_arguments(arguments, error):
+    with pytest.raises(error, match=str(*arguments.values())):
+        sd.Device(**arguments)
+
+
+def test_with_no_adapter_auto_warns_once_and_wgpu_refuses():
+    code = """
+from sdgraph.runtime import adapters
+adapters._adapters = list
+for _ in range(2):
+    print(sd.run(sd.Graph().constant(1.0) + 1))
+try:
+    sd.Device("wgpu")
+except sd.DeviceError as error:
+    print(error)
+"""
+    done = run_python(code)
+    assert done.stdout.startswith("2.0\n2.0\nwgpu found no adapter; install")
+    assert done.stderr.count("Warning") == 1
+
+
+@pytest.mark.kernels
+def test_exit_is_quiet_with_work_in_flight():
+    code = "w = sd.Graph().parameter('w', (256, 256)); kept = sd.Executor(w @ w).run(fetch=False)"
+    assert run_python(code).stderr == ""
+
+
+@pytest.mark.kernels
+def test_a_forked_child_is_told_to_spawn():
+    code = """
+import os
+w = sd.Graph().parameter("w", value=1.0)
+sd.run(w + 1)
+if os.fork() == 0:
+    try:
+        sd.run(w + 1)
+    except sd.DeviceError as error:
+        print(error)
+else:
+    print("exit", os.wait()[1])
+"""
+    assert run_python(code).stdout.endswith("get_context('spawn')\nexit 0\n")
+
+
+def test_a_plan_above_the_budget_is_refused_before_allocating(g, monkeypatch):
+    device, x = sd.Device("wgpu"), g.placeholder("x", ("n",))
+    executor = sd.Executor(x * 2, device=device)
+    executor.run({x: [1]})
+    gc.collect()
+    live = device.stats.live_bytes
+    monkeypatch.setattr(device, "memory_budget", live + (1 << 20))
+    with pytest.raises(sd.LimitError, match=f"needs 8 MiB .* budget .*{live + (1 << 20)} bytes"):
+        executor.run({x: np.zeros(1 << 20)})
+    assert device.stats.live_bytes <= live
+    assert executor.run({x: [1, 2]}).tolist() == [2, 4]
+
+
+def test_what_the_driver_reports_becomes_a_device_error(g):
+    raw = sd.Device("wgpu").gpu.raw.adapter.request_device_sync()
+    x = g.placeholder("x", ())
+    executor = sd.Executor(x + 1, device=raw)
+    executor.run({x: 1})
+    with pytest.raises(sd.DeviceError, match="reported"), executor.device.gpu.locked():
+        raw.create_buffer(size=16, usage="MAP_READ|MAP_WRITE|STORAGE")
+    assert executor.run({x: 1}) == 2
+
+
+@pytest.mark.kernels
+def test_eight_threads_get_the_results_of_one():
+    def train(seed):
+        g, rng = sd.Graph(seed), np.random.default_rng(seed)
+        x = g.placeholder("x", ("batch", 8))
+        loss = sd.mean(sd.square(sd.layers.dense(sd.tanh(sd.layers.dense(x, 8)), 8) - x))
+        trainer = sd.Trainer(loss, sd.optim.Adam(0.01))
+        return [trainer.step({x: rng.normal(size=(4 + step % 2, 8))}) for step in range(100)]
+
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(train, range(8)))
+    assert together == [train(seed) for seed in range(8)]
+
+
+def test_threads_may_share_one_executor(g):
+    x, total = g.placeholder("x", ("n",)), g.state("total", ())
+    executor = sd.Executor(x * 2, updates={total: total + 1})
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda n: executor.run({x: [n] * (n % 20)}).sum(), range(200)))
+    assert (results, total.value) == ([2 * n * (n % 20) for n in range(200)], 200)

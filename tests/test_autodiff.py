@@ -1,0 +1,59 @@
+"""The reverse-mode driver. Each op's own rule is tested through its record."""
+
+import numpy as np
+import pytest
+
+import sdgraph as sd
+from tests.ops.record import assert_close
+
+
+def test_the_result_has_the_form_of_wrt(g):
+    a, b = g.parameter("a", value=2.0), g.placeholder("b", ())
+    product = a * b
+    y = product * product
+    assert sd.run(sd.grad(y, {"a": a, "product": product}), {b: 3}) == {"a": 36, "product": 12}
+    assert sd.run(sd.grad(y, [b]), {b: 3}) == [24]
+
+
+def test_asking_again_adds_nothing(g):
+    x, w, v = g.placeholder("x", ("batch", 4)), g.parameter("w", (4, 4)), g.parameter("v", (4, 2))
+    last, _ = sd.scan(lambda h, row: (sd.tanh(h @ w + row), None), sd.zeros(4, graph=g), x)
+    loss = sd.mean(sd.nn.layer_norm(last) @ v)
+    first, count = sd.grad(loss, [w, v]), len(g.nodes)
+    assert sd.grad(loss, v) is first[1]
+    assert sd.grad(loss, w) is first[0]
+    assert len(g.nodes) == count
+
+
+def test_only_what_is_asked_for_is_added(g):
+    x, w = g.placeholder("x", (3, 4)), g.parameter("w", (4, 2))
+    sd.grad(sd.sum(x @ w), w)
+    assert [node.phase for node in g.nodes if node.op.name == "matmul"] == ["forward", "backward"]
+
+
+def test_unused_inputs_are_all_named(g):
+    a, b, c = (g.parameter(name, value=1.0) for name in "abc")
+    y = a * sd.stop_gradient(b)
+    with pytest.raises(sd.GradientError, match="'b', 'c'"):
+        sd.grad(y, [a, b, c])
+    assert sd.run(sd.grad(y, [a, b, c], allow_unused=True)) == [1, 0, 0]
+
+
+def test_a_cotangent_weighs_the_elements(g):
+    x = g.parameter("x", value=[1.0, 2.0])
+    assert sd.run(sd.grad(x * x, x, cotangent=np.array([10, 100]))).tolist() == [20, 400]
+    with pytest.raises(sd.ShapeError, match="cotangent"):
+        sd.grad(x * x, x, cotangent=np.ones(3))
+
+
+def test_integers_have_no_gradient(g):
+    n = g.placeholder("n", (), "int32")
+    with pytest.raises(sd.GradientError, match="only floats"):
+        sd.grad(n * 0.5, n)
+
+
+def test_a_gradient_has_its_inputs_dtype(g):
+    x = g.parameter("x", value=np.float16([1, 2]))
+    dx = sd.grad(sd.sum(x * np.float32([3, 4])), x)
+    assert_close(sd.run(dx), [3, 4])
+    assert dx.dtype == "float16"

@@ -1,0 +1,235 @@
+"""Cases that libraries of this kind are known to get wrong. Inputs are fed, so nothing folds."""
+
+import gc
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import sdgraph as sd
+from tests.runtime.test_executor import spent
+
+pytestmark = pytest.mark.kernels
+NAN, INF = np.nan, np.inf
+F, I = np.float32, np.int32  # noqa: E741
+
+
+def compute(device, function, *arrays):
+    g = sd.Graph()
+    feeds = {g.placeholder(f"x{n}", a.shape, a.dtype): a for n, a in enumerate(arrays)}
+    return sd.run(function(*feeds), feeds, device=device)
+
+
+def ones(*shape):
+    return np.ones(shape, F)
+
+
+def slope(function):
+    return lambda *xs: sd.grad(sd.sum(function(*xs)), xs[0])
+
+
+def tanh_gelu(x):
+    return sd.nn.gelu(x, approximate="tanh")
+
+
+def hidden_query(q):
+    y = sd.nn.attention(q, q, q, np.array([[True, True], [False, False]]))
+    return sd.concat([y[0, 0, 1], sd.isfinite(sd.grad(sd.sum(y), q)).reshape(-1)])
+
+
+def depthwise_slope(w, x):
+    return slope(lambda w: sd.nn.depthwise_conv2d(x, w, stride=2, padding="same"))(w)[..., 0]
+
+
+CLOSE = {
+    "tanh": (sd.tanh, [F([-1000, 1e-6, 50])], [-1, 1e-6, 1]),
+    "gelu": (sd.nn.gelu, [F([-100, 100])], [0, 100]),
+    "gelu slope": (slope(sd.nn.gelu), [F([-100, 100])], [0, 1]),
+    "tanh gelu": (tanh_gelu, [F([-100, 100])], [0, 100]),
+    "tanh gelu slope": (slope(tanh_gelu), [F([-100, 100])], [0, 1]),
+    "softplus": (sd.nn.softplus, [F([-100, 100])], [0, 100]),
+    "cross-entropy": (sd.losses.cross_entropy, [F([[1000, 0]]), I([1])], 1000),
+    "cross-entropy slope": (slope(sd.losses.cross_entropy), [F([[1000, 0]]), I([1])], [[1, -1]]),
+    "layer norm": (sd.nn.layer_norm, [F([10000, 10001, 10002])], [-1.224736, 0, 1.224736]),
+}
+EXACT = {
+    "pow": (sd.pow, [F([-2, -2, 0]), F([2, 3, 0])], [4, -8, 1]),
+    "square slope": (slope(lambda x: x**2), [F([-3, 0])], [-6, 0]),
+    "isnan": (sd.isnan, [F([NAN, INF, 1])], [True, False, False]),
+    "isinf": (sd.isinf, [F([NAN, INF, 1])], [False, True, False]),
+    "relu of NaN": (sd.nn.relu, [F([NAN])], [NAN]),
+    "max with NaN": (sd.max, [F([1, NAN, 2])], NAN),
+    "NaN times zero": (lambda x: sd.stack([x * 0, x - x]), [F([NAN, INF])], [[NAN] * 2] * 2),
+    "masked": (lambda m, x: sd.where(m, x, -INF), [np.array([True, False]), F([1, 2])], [1, -INF]),
+    "literals": (
+        lambda x: sd.stack([x * 1e-10, x * 16777216.0, x + 0.1]),
+        [F(1)],
+        [F(1e-10), F(16777216), F(1) + F(0.1)],
+    ),
+    "low max": (lambda x: sd.max(x, 1), [F([[-3e38, -INF], [-INF, -INF]])], F([-3e38, -INF])),
+    "high min": (sd.min, [F([3e38, INF])], F(3e38)),
+    "hidden query": (hidden_query, [ones(1, 1, 2, 2)], [0, 0, 1, 1, 1, 1]),
+    "remainder": (sd.remainder, [I([-7, 7]), I([3, -3])], [2, -2]),
+    "floor divide": (sd.floor_divide, [I([-7, 7]), I([2, -2])], [-4, -4]),
+    "int64": (lambda x: x + 1, [np.int64(2**40 + 1)], 1099511627778),
+    "bools": (lambda x: ~x, [np.array([1, 0, 0, 1, 0], bool)], [0, 1, 1, 0, 1]),
+    "bytes": (lambda x: x + 1, [np.uint8([0, 1, 2, 254, 255])], [1, 2, 3, 255, 0]),
+    "empty sum": (lambda x: sd.sum(x, 0), [ones(0, 3)], [0, 0, 0]),
+    "empty product": (sd.matmul, [ones(2, 0), ones(0, 3)], np.zeros((2, 3))),
+    "same padding": (
+        lambda x, w: sd.nn.conv2d(x, w, stride=2, padding="same")[0, ..., 0],
+        [ones(1, 4, 4, 1), ones(3, 3, 1, 1)],
+        [[9, 6], [6, 4]],
+    ),
+    "ceil mode": (
+        lambda x: sd.nn.avg_pool2d(x, kernel=2, ceil_mode=True)[0, ..., 0],
+        [np.arange(1, 10, dtype=F).reshape(1, 3, 3, 1)],
+        [[3, 4.5], [7.5, 9]],
+    ),
+    "wrap": (lambda x: sd.pad(x, (4, 1), mode="wrap"), [F([1, 2, 3])], [3, 1, 2, 3, 1, 2, 3, 1]),
+    "reuse": (slope(lambda x: x * x + x), [F(3)], 7),
+    "repeats": (slope(sd.take), [ones(3), I([0, 0, 2])], [2, 0, 1]),
+    "broadcast rows": (slope(sd.multiply), [ones(3, 1), ones(1, 4)], [[4]] * 3),
+    "broadcast columns": (slope(sd.multiply), [ones(1, 4), ones(3, 1)], [[3] * 4]),
+    "zeros": (
+        slope(lambda x: sd.prod(x, axis=1)),
+        [F([[2, 0, 3], [0, 0, 3]])],
+        [[0, 6, 0], [0] * 3],
+    ),
+    "third derivative": (slope(slope(slope(lambda x: x**4))), [F(2)], 48),
+    "depthwise": (
+        depthwise_slope,
+        [ones(3, 3, 1), ones(1, 5, 5, 1)],
+        [[4, 6, 4], [6, 9, 6], [4, 6, 4]],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CLOSE)
+def test_close_values(any_device, name):
+    function, arrays, expected = CLOSE[name]
+    found = compute(any_device, function, *arrays)
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=0 if name == "tanh" else 1e-6)
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_exact_values(any_device, name):
+    function, arrays, expected = EXACT[name]
+    found = compute(any_device, function, *arrays)
+    assert found.shape == np.shape(expected)
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_the_maximum_of_nothing_is_refused(any_device, g):
+    with pytest.raises(sd.ShapeError, match="empty"):
+        sd.max(g.placeholder("fixed", (0, 3)), axis=0)
+    x = g.placeholder("x", ("n", 3))
+    with pytest.raises(sd.FeedError, match="empty"):
+        sd.run(sd.max(x, axis=0), {x: ones(0, 3)}, device=any_device)
+
+
+def test_a_mean_follows_the_batch(any_device, g):
+    x = g.placeholder("x", ("batch",))
+    gradient = sd.Executor(sd.grad(sd.mean(x), x), device=any_device)
+    for rows in (2, 5):
+        np.testing.assert_allclose(gradient.run({x: ones(rows)}), ones(rows) / rows, rtol=1e-6)
+
+
+class TestLimits:
+    @pytest.fixture(params=itertools.product(["cpu", "gpu"], [None, "portable"]), ids=str)
+    def limited(self, request):
+        return sd.Device("wgpu", schedule=request.param[0], limits=request.param[1])
+
+    def test_more_elements_than_one_row_of_workgroups_holds(self, limited):
+        data = np.arange(20_000_001, dtype=I)
+        assert (compute(limited, lambda x: x + 1, data) - 1 == data).all()
+
+    def test_more_inputs_than_bindings(self, limited):
+        arrays = [np.arange(n % 3 + 1, dtype=F) + n for n in range(40)]
+        joined = compute(limited, lambda *xs: sd.concat(xs), *arrays)
+        np.testing.assert_array_equal(joined, np.concatenate(arrays))
+        assert compute(limited, lambda *xs: sum(xs), *np.arange(20, dtype=F)) == 190
+
+    def test_adam_over_a_hundred_parameters(self, limited, g):
+        weights = [g.parameter(f"w{n}", value=[n + 1.0, -1.0]) for n in range(100)]
+        loss = sum(sd.sum(w * w) for w in weights)
+        sd.Trainer(loss, sd.optim.Adam(0.5), device=limited, clip_norm=1e6).step()
+        expected = [
+            [n + 0.5, -0.5] for n in range(100)
+        ]  # the first step has the length of the rate
+        np.testing.assert_allclose([w.value for w in weights], expected, rtol=1e-5)
+
+    def test_more_iterations_than_a_driver_allows(self, limited):
+        def totals(x):
+            return [sd.sum(x), sd.cumulative_sum(x)[-1], x @ x]
+
+        assert compute(limited, totals, ones(200_000)) == [200_000] * 3
+
+    def test_one_buffer_in_two_places(self, limited, g):
+        data = np.arange(36, dtype=F).reshape(6, 6)
+        w = g.parameter("w", value=data)
+        found = sd.Executor([w * w, w @ w], updates={w: w.T}, device=limited).run()
+        np.testing.assert_array_equal([*found, w.value], [data * data, data @ data, data.T])
+
+    @pytest.mark.parametrize("index", [3, -4])
+    @pytest.mark.parametrize("name", ["take", "cross_entropy"])
+    def test_an_index_out_of_range_applies_no_update(self, limited, g, name, index):
+        w, i = g.parameter("w", value=ones(1, 3)), g.placeholder("i", (1,), "int32")
+        loss = sd.sum(sd.take(w, i)) if name == "take" else sd.losses.cross_entropy(w, i)
+        with pytest.raises(sd.Error, match=name):
+            sd.Executor(loss, updates={w: w * 2}, device=limited).run({i: [index]})
+        assert (w.value == 1).all()
+
+
+class TestOverTime:
+    def test_batch_sizes_share_schedules(self, device, g, rng):
+        x, w = g.placeholder("x", ("batch", 12)), g.parameter("w", (12, 12))
+        executor = sd.Executor(sd.sum(sd.nn.relu(x @ w), axis=0), device=device)
+
+        def every_size():
+            for rows in range(1, 65):
+                data = rng.normal(size=(rows, 12))
+                expected = np.maximum(data @ w.value, 0).sum(0)
+                np.testing.assert_allclose(executor.run({x: data}), expected, rtol=1e-4, atol=1e-5)
+
+        assert spent(device, every_size)["pipelines"] <= 4
+
+    @pytest.mark.parametrize(("rebuild", "steps"), [(False, 1000), (True, 100)])
+    def test_memory_levels_off(self, rebuild, steps):
+        device, data = sd.Device("wgpu"), ones(64, 1024)
+
+        def build():
+            x = sd.Graph().placeholder("x", data.shape)
+            loss = sd.mean(sd.square(x * x.graph.parameter("w", value=data)))
+            return sd.Trainer(loss, sd.optim.SGD(0.1), device=device)
+
+        def memory_after(count):
+            for _ in range(count):
+                (build() if rebuild else trainer).step({"x": data})
+                gc.collect(1)
+            gc.collect()
+            statm = Path("/proc/self/statm")
+            pages = int(statm.read_text().split()[1]) if statm.exists() else 0
+            return device.stats.live_bytes, pages * 4096
+
+        trainer = build()
+        (live, resident), (later_live, later_resident) = map(memory_after, (steps // 2, steps))
+        assert later_live == live
+        assert later_resident - resident < steps * data.nbytes / 4
+
+    def test_ops_that_differ_in_one_field_are_not_confused(self, any_device):
+        def variants(x):
+            return [sd.nn.leaky_relu(x, 0.25), sd.nn.leaky_relu(x, 0.5), x * 0.0, x * -0.0]
+
+        found = np.array(compute(any_device, variants, F(-4)))
+        assert found.tobytes() == F([-1, -2, -0.0, 0.0]).tobytes()
+
+    def test_a_chain_of_twenty_thousand_ops(self, g, tmp_path):
+        y = x = g.placeholder("x", (3,))
+        for _ in range(10_000):
+            y = -y + 1
+        g.outputs = [y, sd.grad(sd.sum(y), x)]
+        sd.save(g, tmp_path / "chain.sdg")
+        found = sd.run(sd.load(tmp_path / "chain.sdg").outputs, {"x": [1, 2, 3]})
+        np.testing.assert_array_equal(found, [[1, 2, 3], [1, 1, 1]])
