@@ -36,7 +36,7 @@ def main():
     ddu = sd.grad(sd.sum(du), t)
     loss = sd.mean(sd.square(ddu + 2 * DAMPING * du + STIFFNESS * u))
 
-    trainer = sd.Trainer(loss, sd.optim.Adam(sd.schedules.cosine(0.03, steps), betas=(0.9, 0.99)))
+    trainer = sd.Trainer(loss, sd.optim.Adam(sd.schedules.Cosine(0.03, steps), betas=(0.9, 0.99)))
     for _ in range(steps):
         residual = trainer.step({t: np.linspace(0, END, 64)[:, None]})
 

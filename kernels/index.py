@@ -103,6 +103,11 @@ def broadcast_index(index: Index, shape: Shape) -> Index:
     return tuple(0 if size == 1 else position for position, size in zip(own, shape, strict=True))
 
 
+def broadcast_rereads(shape: Shape, target: Shape) -> bool:
+    """Whether broadcasting `shape` stretches an axis. Only a static 1 is ever stretched."""
+    return sum(size != 1 for size in shape) < sum(size != 1 for size in target)
+
+
 def broadcast_repeat(shape: Shape, target: Shape) -> Size | None:
     """How often each element repeats, if broadcasting `shape` only adds trailing axes."""
     padded = (1,) * (len(target) - len(shape)) + shape

@@ -26,7 +26,13 @@ from sdgraph.graph.kinds import IndexMapOp
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import as_variable, graph_of
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.index import Index, broadcast_index, broadcast_repeat, reshape_index
+from sdgraph.kernels.index import (
+    Index,
+    broadcast_index,
+    broadcast_repeat,
+    broadcast_rereads,
+    reshape_index,
+)
 
 __all__ = [
     "broadcast_arrays",
@@ -133,7 +139,7 @@ class Broadcast(IndexMapOp):
         return broadcast_repeat(operand, output)
 
     def rereads(self, operand: Shape, output: Shape) -> bool:
-        return size_of(operand) != size_of(output)
+        return broadcast_rereads(operand, output)
 
     def reference(self, x: Array) -> Sequence[Array]:
         return [np.broadcast_to(x, static(self.config.shape))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from functools import cached_property
 from typing import Literal
 
 from sdgraph.base.tables import format_bytes, printable
+from sdgraph.graph.display import COLOURS, digraph, dot_text
 from sdgraph.graph.variable import Phase, Variable
 
 Role = Literal["feed", "weight", "temporary", "status"]
@@ -183,6 +185,14 @@ class Plan:
         """Every dispatch, with those of a loop once."""
         return list(dispatches_in(self.steps))
 
+    def to_dot(self) -> str:
+        """Graphviz text: a row of boxes for the steps between each two barriers."""
+        numbered = list(enumerate(self.steps))
+        lines = [f"s{number} [{_box(step)}];" for number, step in numbered]
+        rows = itertools.groupby(numbered, lambda pair: isinstance(pair[1], Barrier))
+        names = ["{" + " ".join(f"s{number}" for number, _ in row) + "}" for _, row in rows]
+        return digraph([*lines, *(f"{a} -> {b};" for a, b in itertools.pairwise(names))])
+
     def __repr__(self) -> str:
         barriers = sum(isinstance(step, Barrier) for step in self.steps)
         return f"<Plan: {len(self.dispatches)} dispatches, {barriers} barriers>"
@@ -190,6 +200,18 @@ class Plan:
     def __str__(self) -> str:
         steps = (textwrap.indent(str(step), "  ") for step in self.steps)
         return "\n".join([repr(self)[1:-1], *steps, f"memory: {self.memory}"])
+
+
+def _box(step: Step) -> str:
+    if isinstance(step, Barrier):
+        text = f"barrier on {_names(step.buffers)}"
+        style = 'style=filled, color=white, fillcolor="#444444", fontcolor=white, height=0.25'
+    else:
+        text, style = step.name, f'fillcolor="{COLOURS[step.phase]}"'
+    lines = textwrap.wrap(f"loop: {text}" if isinstance(step, Loop) else text, 40)
+    if isinstance(step, Dispatch):
+        lines.append(textwrap.shorten(f"{_names(step.needs)} -> {_names(step.writes)}", 60))
+    return 'label="' + "\\n".join(map(dot_text, lines)) + f'", {style}'
 
 
 def _names(buffers: Sequence[Buffer]) -> str:

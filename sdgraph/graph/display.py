@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import shutil
 import subprocess
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from sdgraph.base.dims import evaluate
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 #: Graphviz takes too long over more nodes than this, so a notebook shows the table.
 _MAX_DRAWN = 500
-_COLOURS = {
+COLOURS = {
     "placeholder": "#cfe8ff",
     "parameter": "#d4f0d0",
     "state": "#fff2c2",
@@ -57,14 +58,20 @@ def to_dot(graph: Graph) -> str:
     """A box for each variable, coloured by its kind or phase. Names appear only inside labels."""
     drawn = (v for v in _variables(graph) if not _is_scalar_literal(v))
     numbers = {variable: number for number, variable in enumerate(drawn)}
-    lines = ['node [shape=box, style="rounded,filled", fontname="sans-serif", fontsize=10];']
+    lines = []
     for v, number in numbers.items():
         literals = "".join(f" {_mention(x)}" for x in _inputs(v) if x not in numbers)
         label = "\\n".join(map(dot_text, (v.name, _maker(v) + literals, f"{v.dtype} {v.shape}")))
-        colour = _COLOURS[v.node.phase if v.node else v.kind]
+        colour = COLOURS[v.node.phase if v.node else v.kind]
         lines.append(f'v{number} [label="{label}", fillcolor="{colour}"];')
         lines += [f"v{numbers[x]} -> v{number};" for x in _inputs(v) if x in numbers]
-    return "digraph {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
+    return digraph(lines)
+
+
+def digraph(lines: Iterable[str]) -> str:
+    """A Graphviz file of these statements, in the style that all our pictures share."""
+    style = 'node [shape=box, style="rounded,filled", fontname="sans-serif", fontsize=10];'
+    return "digraph {\n" + "".join(f"  {line}\n" for line in (style, *lines)) + "}\n"
 
 
 def dot_text(text: str) -> str:

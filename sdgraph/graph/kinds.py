@@ -8,12 +8,12 @@ import numpy as np
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import Array, DType, bool_, common_dtype, require_dtype
 from sdgraph.base.errors import ConfigError, Error, UnsupportedError
-from sdgraph.base.shapes import ArrayType, Shape, broadcast_shapes, size_of
+from sdgraph.base.shapes import ArrayType, Shape, broadcast_shapes
 from sdgraph.graph.op import Op, Variables, register_op
 from sdgraph.graph.operands import promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.code import Code
-from sdgraph.kernels.index import Index, broadcast_index, broadcast_repeat
+from sdgraph.kernels.index import Index, broadcast_index, broadcast_repeat, broadcast_rereads
 from sdgraph.kernels.kernel import Epilogue, Kernel
 from sdgraph.kernels.rows import Reduction
 from sdgraph.kernels.scalars import Expr, wgsl_type, wrap
@@ -86,7 +86,7 @@ class ElementwiseOp(InlineOp):
         return broadcast_repeat(operand, output)
 
     def rereads(self, operand: Shape, output: Shape) -> bool:
-        return size_of(operand) != size_of(output)
+        return broadcast_rereads(operand, output)
 
 
 class IndexMapOp(InlineOp):

@@ -51,8 +51,10 @@ class Tuner:
 
     def choose(self, task: Task, sizes: Sizes) -> Hashable:
         """The best schedule for sizes of about this magnitude."""
-        default = task.kernel.schedule(self._info, sizes)
-        candidates = list(dict.fromkeys([default, *task.kernel.candidates(self._info, sizes)]))
+        default: Hashable = task.kernel.schedule(self._info, sizes)
+        candidates: list[Hashable] = list(
+            dict.fromkeys([default, *task.kernel.candidates(self._info, sizes)])
+        )
         launches = task.launches(default)
         work = sum(evaluate_shape(tuple(launch.work for launch in launches), sizes))
         if len(candidates) == 1 or work < _LEAST_WORK:

@@ -127,3 +127,12 @@ def test_planning_leaves_the_graph_alone(g, target):
 def test_a_fixed_workgroup_size_is_used_throughout(g, target):
     fixed = sd.DeviceInfo(schedule=target.schedule, workgroup_size=24)
     assert {step.workgroup_size for step in training_plan(g, fixed).dispatches} == {(24, 1, 1)}
+
+
+def test_a_picture_has_every_step_and_keeps_names_as_text(g, target):
+    x = g.placeholder('x" -> y', ("batch", 4))
+    plan = plan_of(sd.sum(x @ x.mT) * x, target)
+    picture = plan.to_dot()
+    assert picture.count("[label=") == len(plan.steps) > 1
+    assert picture.count("barrier on") == len(plan.steps) - len(plan.dispatches)
+    assert r"x\" -> y" in picture
