@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from sdgraph.base.dtypes import Array, DType, int32
-from sdgraph.base.errors import Error
+from sdgraph.base.errors import DeviceError, Error
 from sdgraph.kernels.storage import from_stored, stored_bytes
 from sdgraph.runtime.gpu import Binding, Gpu, Handle, Pipeline
 
@@ -153,8 +153,10 @@ class Commands:
             return [from_stored(memoryview(b""), array.shape, array.dtype) for array in arrays]
         try:
             staging.map_sync("READ", 0, offsets[-1])
-        except BaseException:
+        except BaseException as error:
             self.gpu.forget_staging()  # it may still become mapped, and could then not be used
+            if type(error) is RuntimeError:  # how wgpu reports a device lost during the wait
+                raise DeviceError(f"{self.gpu.name} gave no results: {error}") from error
             raise
         try:
             data = staging.read_mapped(0, offsets[-1], copy=False)

@@ -121,6 +121,32 @@ def test_what_the_driver_reports_becomes_a_device_error(g):
     assert executor.run({x: 1}) == 2
 
 
+def test_a_lost_device_is_a_device_error_and_others_still_work():
+    done = run_python(
+        "from wgpu.backends.wgpu_native._ffi import lib\n"
+        "raw = sd.Device('wgpu').gpu.raw.adapter.request_device_sync()\n"
+        "x = sd.Graph().placeholder('x', ())\n"
+        "sd.run(x + 1, {x: 1}, device=raw)\n"
+        "lib.wgpuDeviceDestroy(raw._internal)\n"
+        "try: sd.run(x + 1, {x: 1}, device=raw)\n"
+        "except sd.DeviceError as error: print(error)\n"
+        "print(sd.run(x + 1, {x: 1}, device='wgpu'))"
+    )
+    assert "lost" in done.stdout
+    assert done.stdout.endswith("2.0\n")
+
+
+def test_a_wait_that_fails_is_a_device_error(g, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("Could not map buffer")
+
+    x = g.placeholder("x", ())
+    with monkeypatch.context() as patch, pytest.raises(sd.DeviceError, match="no results"):
+        patch.setattr("wgpu.GPUBuffer.map_sync", fail)
+        sd.run(x + 1, {x: 1})
+    assert sd.run(x + 1, {x: 1}) == 2
+
+
 @pytest.mark.kernels
 def test_eight_threads_get_the_results_of_one():
     def train(seed):
