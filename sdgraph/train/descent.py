@@ -36,7 +36,7 @@ class Descent:
         annex: Annex,
         groups: Sequence[Group],
         gradients: Mapping[Variable, Variable],
-        rows: Variable,
+        weight: Variable,
         *,
         clip_norm: float | None,
         accumulate: int,
@@ -51,7 +51,7 @@ class Descent:
 
         gradients = {each: cast(gradient, self._dtype) for each, gradient in gradients.items()}
         if accumulate > 1:
-            gradients = self._averaged(gradients, cast(rows, self._dtype))
+            gradients = self._averaged(gradients, cast(weight, self._dtype))
         squares = (ops.sum(ops.square(gradient)) for gradient in gradients.values())
         self.norm = ops.sqrt(functools.reduce(operator.add, squares))
         if clip_norm is not None:
@@ -72,17 +72,17 @@ class Descent:
         if scale:
             self.applying |= scale.updates(usable)
 
-    def _averaged(self, gradients: Mapping[Variable, Variable], rows: Variable) -> Updates:
-        """Weighted by rows, so that batches of any sizes give the gradient of all of them."""
+    def _averaged(self, gradients: Mapping[Variable, Variable], weight: Variable) -> Updates:
+        """Weighted, so that batches of any sizes give the gradient of all of them."""
 
         def add(name: str, term: Variable) -> Variable:
             state = self._annex.state(f"accumulated/{name}", term.shape, term.dtype)
             self.collecting[state], self.applying[state] = state + term, ops.zeros_like(state)
             return self.collecting[state]
 
-        total = add("rows", rows)
+        total = add("weight", weight)
         return {
-            each: add(f"{each.name}/gradient", rows * gradient) / total
+            each: add(f"{each.name}/gradient", weight * gradient) / total
             for each, gradient in gradients.items()
         }
 

@@ -1,15 +1,14 @@
 """Averages gradients over ranks. They travel in a few flat buckets, one all-reduce for each."""
 
-from collections.abc import Mapping, Sequence
-
-import numpy as np
+from collections.abc import Iterator, Mapping, Sequence
 
 from sdgraph import ops
-from sdgraph.base.dtypes import Array, accumulator, int32, promote
+from sdgraph.base.dtypes import Array, accumulator, promote
 from sdgraph.base.shapes import static
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.train.annex import Annex
+from sdgraph.train.descent import require_finite
 from sdgraph.train.ranks import Ranks
 
 #: Large enough that latency is no matter, and small enough for any device to bind.
@@ -20,48 +19,53 @@ class Exchange:
     """Stands between the run that computes a rank's gradients and the run that uses the average.
 
     Attributes:
-        outgoing: the buckets of this rank's gradients, for the first run to fetch.
-        incoming: the states that hand the second run the averaged buckets, and then `rows`.
-        gradients: the averages, as views of those states.
-        rows: the number of rows on all ranks.
+        outgoing: the buckets of this rank's weighted gradients and its weight, for the first run.
+        incoming: the states that hand the second run the buckets' sums.
+        gradients: the weighted averages.
+        weight: what all ranks' shares count for together.
     """
 
-    def __init__(self, annex: Annex, gradients: Mapping[Variable, Variable], ranks: Ranks) -> None:
+    def __init__(
+        self, annex: Annex, gradients: Mapping[Variable, Variable], weight: Variable, ranks: Ranks
+    ) -> None:
         self._ranks = ranks
         self.outgoing: list[Variable] = []
         self.incoming: list[Variable] = []
-        self.gradients: dict[Variable, Variable] = {}
         dtype = accumulator(promote(*(parameter.dtype for parameter in gradients)))
-        for number, parameters in enumerate(_buckets(list(gradients))):
-            flat = [ops.reshape(cast(gradients[x], dtype), (x.size,)) for x in parameters]
-            self.outgoing.append(ops.concat(flat))
-            bucket = annex.scratch(f"exchange/{number}", self.outgoing[-1].shape, dtype)
-            self.incoming.append(bucket)
-            start = 0
-            for parameter in parameters:
-                (end,) = static((start + parameter.size,))
-                self.gradients[parameter] = ops.reshape(bucket[start:end], parameter.shape)
-                start = end
-        self.rows = annex.scratch("exchange/rows", (), int32)
-        self.incoming.append(self.rows)
+        weight = cast(weight, dtype)
+        terms = [ops.where(weight == 0, 0, weight * cast(x, dtype)) for x in gradients.values()]
+        *sums, self.weight = (
+            total for bucket in _buckets([*terms, weight]) for total in self._send(annex, bucket)
+        )
+        share = require_finite(1 / self.weight, "the loss")  # a mean of nothing is NaN
+        self.gradients = {x: total * share for x, total in zip(gradients, sums, strict=True)}
 
-    def average(self, buckets: Sequence[Array], rows: int) -> None:
-        """Fill the incoming states, weighting each rank's buckets by its rows."""
-        total = self._ranks.count(rows)
-        for state, bucket in zip(self.incoming, buckets, strict=False):
-            with np.errstate(all="ignore"):  # the loss scale deals with overflowed gradients
-                state.value = self._ranks.sum(bucket * (rows / total))
-        self.rows.value = np.asarray(total)
+    def _send(self, annex: Annex, terms: Sequence[Variable]) -> Iterator[Variable]:
+        """Add a bucket of the terms, and yield their sums as views of its state."""
+        bucket = ops.concat([ops.reshape(term, (term.size,)) for term in terms])
+        state = annex.scratch(f"exchange/{len(self.incoming)}", bucket.shape, bucket.dtype)
+        self.outgoing.append(bucket)
+        self.incoming.append(state)
+        start = 0
+        for term in terms:
+            (end,) = static((start + term.size,))
+            yield ops.reshape(state[start:end], term.shape)
+            start = end
+
+    def add_up(self, buckets: Sequence[Array]) -> None:
+        """Fill the incoming states, given the values of this rank's outgoing buckets."""
+        for state, bucket in zip(self.incoming, buckets, strict=True):
+            state.value = self._ranks.sum(bucket)
 
 
-def _buckets(parameters: Sequence[Variable]) -> list[list[Variable]]:
+def _buckets(terms: Sequence[Variable]) -> list[list[Variable]]:
     buckets: list[list[Variable]] = []
     room = -1
-    for parameter in parameters:
-        (size,) = static((parameter.size,))
+    for term in terms:
+        (size,) = static((term.size,))
         if size > room:
             buckets.append([])
             room = _BUCKET_ELEMENTS
-        buckets[-1].append(parameter)
+        buckets[-1].append(term)
         room -= size
     return buckets

@@ -1,9 +1,11 @@
 """Turns the values of batches into the loss and the metrics of a whole data set.
 
 Each batch gives sums that can simply be added to other batches', and to other processes'. A metric
-that is a formula of `sd.metrics.total`s is worked out from their sums. Any other is a mean by rows.
+that is a formula of `sd.metrics.total`s is worked out from their sums. Any other is a mean, in
+which a batch counts for what it divides by (see `weighting`), or else for its rows.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -16,6 +18,7 @@ from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import needed_nodes
 from sdgraph.metrics import Total
 from sdgraph.runtime.executor import run
+from sdgraph.train.weighting import divisor_of
 
 #: A float64 vector for each name.
 Sums = dict[str, Array]
@@ -31,13 +34,16 @@ def add_sums(total: Sums, more: Sums) -> None:
 
 class _Mean:
     def __init__(self, metric: Variable) -> None:
-        self.statistics = [metric]
+        divisor = divisor_of(metric)
+        self.statistics = [metric] if divisor is None else [metric, divisor]
 
     def sums(self, arrays: Sequence[Array], rows: int) -> Array:
-        return np.array([float(arrays[0]) * rows, rows])
+        mean, weight = float(arrays[0]), float(arrays[1] if len(arrays) > 1 else rows)
+        of_nothing = not weight and math.isnan(mean)
+        return np.array([0 if of_nothing else mean * weight, weight])
 
     def value(self, sums: Array) -> float:
-        return float(sums[0] / sums[1])
+        return float(sums[0] / sums[1]) if sums[1] else math.nan
 
 
 class _Formula:
@@ -75,7 +81,7 @@ def _measure(metric: Variable) -> _Mean | _Formula:
 
 
 class Measures:
-    """The loss and some metrics.
+    """The loss and some metrics. Making them can add nodes to the graph.
 
     Attributes:
         statistics: the variables to compute for each batch. The first is the loss.

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from sdgraph import ops
 from sdgraph.autodiff import grad
 from sdgraph.base.dtypes import Array, accumulator
 from sdgraph.base.errors import GradientError
@@ -22,9 +23,10 @@ from sdgraph.train.descent import Descent, require_finite
 from sdgraph.train.exchange import Exchange
 from sdgraph.train.groups import Group
 from sdgraph.train.loss_scale import LossScale
-from sdgraph.train.measures import Measures
+from sdgraph.train.measures import Measures, Metrics
 from sdgraph.train.precision import HalfPrecision
 from sdgraph.train.ranks import Ranks
+from sdgraph.train.weighting import divisor_of
 
 
 @dataclass(frozen=True)
@@ -68,19 +70,25 @@ class Stepper:
     ) -> None:
         self._annex, self._config, self._device = annex, config, device
         self._runs: dict[tuple[Measures, bool], _Runs] = {}
-        self.rows, self.steps = Rows([loss]), 0
+        self._declared_loss, self.rows, self.steps = loss, Rows([loss]), 0
         with annex.building():
+            weight = divisor_of(loss)
+            if weight is None:
+                weight = as_variable(self.rows.size, loss.graph)
             self._half = HalfPrecision(loss) if config.precision == "float16" else None
             scale = LossScale(annex) if self._half else None
             loss = cast(self._half(loss) if self._half else loss, accumulator(loss.dtype))
-            self._loss = require_finite(loss, "the loss")
             gradients = _gradients(loss, [x for group in groups for x in group.parameters], scale)
-            self._exchange = Exchange(annex, gradients, ranks) if ranks.size > 1 else None
+            self._exchange = Exchange(annex, gradients, weight, ranks) if ranks.size > 1 else None
+            if self._exchange:
+                loss = ops.where(weight == 0, 0, loss)  # one rank's share may be all padding
+                gradients, weight = self._exchange.gradients, self._exchange.weight
+            self._loss = require_finite(loss, "the loss")
             self.descent = Descent(
                 annex,
                 groups,
-                self._exchange.gradients if self._exchange else gradients,
-                self._exchange.rows if self._exchange else as_variable(self.rows.size, loss.graph),
+                gradients,
+                weight,
                 clip_norm=config.clip_norm,
                 accumulate=config.accumulate,
                 scale=scale,
@@ -90,6 +98,11 @@ class Stepper:
     def recount(self) -> None:
         """Wait for the device, and take over its count. This raises the error of a failed check."""
         self.steps = int(self.descent.steps.value)
+
+    def measures(self, metrics: Metrics) -> Measures:
+        """The loss and these metrics."""
+        with self._annex.building():
+            return Measures(self._declared_loss, metrics)
 
     def executor(self, measures: Measures) -> Executor:
         """What computes the gradients in a step that changes the parameters."""
@@ -107,7 +120,7 @@ class Stepper:
             early = [x for x, is_late in zip(measures.statistics, late, strict=True) if not is_late]
             wanted = [*early, *self._exchange.outgoing]
             arrays = first.run(feeds) if rows else list(map(_zeros, wanted))
-            self._exchange.average(arrays[len(early) :], rows)
+            self._exchange.add_up(arrays[len(early) :])
             sources = iter(arrays), iter(second.run())
             results = [next(sources[is_late]) for is_late in late]
         self.steps += 1

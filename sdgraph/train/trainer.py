@@ -277,7 +277,9 @@ class Trainer:
             raise ConfigError(f"metrics must be a dict of scalar variables, got {metrics!r:.80}")
         named = metrics or {}
         key = tuple((name, id(metric)) for name, metric in named.items())
-        return _kept(self._measures, key, lambda: Measures(self.loss, named), self._stepper.forget)
+        return _kept(
+            self._measures, key, lambda: self._stepper.measures(named), self._stepper.forget
+        )
 
     def _executor(self, outputs: Sequence[Variable]) -> Executor:
         if any(output.graph is not self.graph for output in outputs):

@@ -28,6 +28,12 @@ def results(comm, folder):
         trainer.fit(data, epochs=2, batch_size=16, metrics=metrics, validation=data)
         note(name, trainer)
 
+    # In order, the first batch's labels are all padding on rank 0, and the next is a mixture.
+    trainer, data = make_trainer(sd.optim.SGD(0.5), comm=comm), make_data(32)
+    data["y"][[*range(8), 9, 30, 31]] = -100
+    trainer.fit(data, epochs=2, batch_size=16, shuffle=False, validation=data)
+    note("padding", trainer)
+
     trainer, data = make_trainer(comm=comm), make_data(24)
     own = data if size == 1 else [rows_of(data, 0, 7), rows_of(data, 7, 24)][rank]
     note("step", trainer, trainer.step(own), trainer.evaluate([own])["loss"])

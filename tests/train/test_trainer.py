@@ -35,7 +35,7 @@ def test_a_warm_step_is_one_submission_that_reads_back_only_the_loss(monkeypatch
     after = trainer.device.stats
     assert after.submits - before.submits == 1
     assert after.pipelines == before.pipelines
-    assert after.bytes_downloaded - before.bytes_downloaded == 8  # the loss and the status word
+    assert after.bytes_downloaded - before.bytes_downloaded == 12  # loss, divisor and status word
     assert after.bytes_uploaded - before.bytes_uploaded == DATA["x"].nbytes + DATA["y"].nbytes
 
 

@@ -1,0 +1,48 @@
+"""Finds how much a batch counts for, when its mean is joined with those of other batches.
+
+A mean over rows counts for its rows. One that skips padding or weighs its terms divides by
+something else, and only that divisor joins the pieces into the mean of them all.
+"""
+
+from sdgraph.graph.inference import expand_node
+from sdgraph.graph.variable import Variable
+from sdgraph.graph.walk import needed_nodes
+from sdgraph.ops.nn.class_losses import NllLoss
+
+_CONVERSIONS = ("astype", "total")
+#: These take a mean to a mean, as long as no other operand comes from the batch.
+_AFFINE = (*_CONVERSIONS, "negative", "add", "subtract", "multiply", "divide")
+
+
+def divisor_of(mean: Variable) -> Variable | None:
+    """`b`, if `mean` is `sum(a) / b` where `b` is a sum over the data; else None.
+
+    The quotient may be inside a loss function, be scaled, or have a penalty added. This can add
+    nodes to the graph.
+    """
+    while (node := mean.node) is not None:
+        name, fed = node.op.name, [x for x in node.inputs if _is_fed(x)]
+        if isinstance(node.op, NllLoss):
+            (mean,) = expand_node(node, node.inputs)
+        elif name == "divide" and fed and fed[-1] is node.inputs[1]:
+            learnt = any(x.kind == "parameter" and not x.frozen for x in _sources(fed[-1]))
+            return fed[-1] if all(map(_is_sum, node.inputs)) and not learnt else None
+        elif name in _AFFINE and len(fed) == 1:
+            (mean,) = fed
+        else:
+            break
+    return None
+
+
+def _sources(x: Variable) -> list[Variable]:
+    return [x, *(each for node in needed_nodes([x]) for each in node.inputs)]
+
+
+def _is_fed(x: Variable) -> bool:
+    return any(each.kind == "placeholder" and each.ndim for each in _sources(x))
+
+
+def _is_sum(x: Variable) -> bool:
+    while x.node is not None and x.node.op.name in _CONVERSIONS:
+        (x,) = x.node.inputs
+    return x.node is not None and x.node.op.name == "sum"
