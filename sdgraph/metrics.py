@@ -125,25 +125,35 @@ def _is_binary(scores: Variable, labels: Variable) -> bool:
     return False
 
 
-def _predicted(scores: Variable, labels: Variable, threshold: float) -> tuple[Variable, Operand]:
+def _predicted(
+    scores: Variable, labels: Variable, threshold: float | None
+) -> tuple[Variable, Operand]:
     """The class that is chosen for each label, and the number of classes."""
     if not _is_binary(scores, labels):
         return ops.argmax(scores, axis=-1), scores.shape[-1]
-    if scores.dtype.kind == "f":
-        return cast(scores > threshold, int32), 2
-    return _checked_labels(scores, 2, None)[0], 2
+    if scores.dtype.kind != "f":
+        return _checked_labels(scores, 2, None)[0], 2
+    if threshold is None:
+        message = "a metric's score is not a probability; for logits, pass threshold=0"
+        scores = Check(CheckConfig(message)).single(scores, ~((scores < 0) | (scores > 1)))
+        threshold = 0.5
+    return cast(scores > threshold, int32), 2
 
 
 @builder
 def accuracy(
-    scores: Operand, labels: Operand, *, threshold: float = 0.5, ignore_index: int | None = None
+    scores: Operand,
+    labels: Operand,
+    *,
+    threshold: float | None = None,
+    ignore_index: int | None = None,
 ) -> Variable:
     """The share of the labels that are predicted.
 
     Args:
         scores: logits or probabilities with classes last. Or, in the shape of `labels`: the
             predicted classes as integers, or floats that mean class 1 above `threshold`.
-        threshold: 0.5 suits probabilities. Use 0 for logits.
+        threshold: 0 for logits. None means 0.5, and fails on a score that is no probability.
         ignore_index: a label that counts for nothing, such as padding.
     """
     scores, labels = as_variables(scores, labels)
@@ -180,7 +190,7 @@ def _retrieval(
     operands: tuple[Operand, Operand],
     recall_weight: float,
     average: Average | None,
-    threshold: float,
+    threshold: float | None,
     ignore_index: int | None,
 ) -> Variable:
     """Hits over a blend of the predicted and the actual: precision at 0, F1 at ½, recall at 1."""
@@ -216,7 +226,7 @@ def precision(
     labels: Operand,
     *,
     average: Average | None = None,
-    threshold: float = 0.5,
+    threshold: float | None = None,
     ignore_index: int | None = None,
 ) -> Variable:
     """The share of a class's predictions that are right, or 0 if there are none.
@@ -236,7 +246,7 @@ def recall(
     labels: Operand,
     *,
     average: Average | None = None,
-    threshold: float = 0.5,
+    threshold: float | None = None,
     ignore_index: int | None = None,
 ) -> Variable:
     """The share of a class's labels that are predicted. The arguments are those of `precision`."""
@@ -249,7 +259,7 @@ def f1(
     labels: Operand,
     *,
     average: Average | None = None,
-    threshold: float = 0.5,
+    threshold: float | None = None,
     ignore_index: int | None = None,
 ) -> Variable:
     """The harmonic mean of a class's precision and recall. The arguments are `precision`'s."""

@@ -66,6 +66,13 @@ def test_one_score_for_each_label_is_a_yes_or_no(name):
     assert evaluate(build, SCORES[:, 1], (LABELS == 1) * 1.0) == {name: pytest.approx(expected)}
 
 
+def test_probabilities_need_no_threshold():
+    found = evaluate(
+        lambda s, y: {"f1": sd.metrics.f1(sd.nn.sigmoid(s), y)}, SCORES[:, 1], LABELS == 1
+    )
+    assert found == {"f1": pytest.approx(reference.f1_score(LABELS == 1, SCORES[:, 1] > 0))}
+
+
 def test_ignored_labels_count_for_nothing():
     def build(scores, labels):
         return {
@@ -106,7 +113,8 @@ def test_a_plain_scalar_is_a_mean_over_rows():
     ("build", "error", "message"),
     [
         (lambda s, y: {"m": sd.metrics.accuracy(s, y + 3)}, IndexError, "label"),
-        (lambda s, y: {"m": sd.metrics.accuracy(s[:, 0], y)}, IndexError, "label"),
+        (lambda s, y: {"m": sd.metrics.accuracy(s[:, 0] > 0, y)}, IndexError, "label"),
+        (lambda s, y: {"m": sd.metrics.accuracy(s[:, 0], y > 0)}, IndexError, "threshold=0"),
         (lambda s, y: {"m": sd.metrics.accuracy(s, s)}, sd.ShapeError, "one-hot"),
         (lambda s, y: {"m": sd.metrics.accuracy(s[:, :1], y)}, sd.ShapeError, "one class"),
         (lambda s, y: {"m": sd.metrics.f1(s, y, average="binary")}, sd.ConfigError, "7 classes"),
