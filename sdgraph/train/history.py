@@ -2,14 +2,14 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 from sdgraph.base.errors import UnknownNameError
 from sdgraph.train.extras import import_extra
 
 
-class History(Mapping[str, list[float]]):
+class History(dict[str, list[float]]):
     """A list for each name, with a value for each epoch: NaN where it was not measured.
 
     Attributes:
@@ -18,33 +18,24 @@ class History(Mapping[str, list[float]]):
 
     def __init__(self) -> None:
         self.epochs: list[int] = []
-        self._series: dict[str, list[float]] = {}
 
     def add(self, epoch: int, values: Mapping[str, float]) -> None:
         """Record an epoch."""
-        for name in {**self._series, **values}:
-            series = self._series.setdefault(name, [math.nan] * len(self.epochs))
+        for name in {**self, **values}:
+            series = self.setdefault(name, [math.nan] * len(self.epochs))
             series.append(values.get(name, math.nan))
         self.epochs.append(epoch)
 
-    def __getitem__(self, name: str) -> list[float]:
-        if name not in self._series:
-            raise UnknownNameError(f"the history has no {name!r}; it has {list(self._series)}")
-        return self._series[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._series)
-
-    def __len__(self) -> int:
-        return len(self._series)
+    def __missing__(self, name: str) -> NoReturn:
+        raise UnknownNameError(f"the history has no {name!r}; it has {list(self)}")
 
     def __repr__(self) -> str:
-        last = describe({name: series[-1] for name, series in self._series.items()})
+        last = describe({name: series[-1] for name, series in self.items()})
         return f"<History: {len(self.epochs)} epochs{', ending with ' if last else ''}{last}>"
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A matplotlib figure with a panel for each measure. With a `path`, it is saved there."""
-        pyplot = import_extra("matplotlib.pyplot", "plots")
+        pyplot = import_extra("matplotlib.pyplot", "plot")
         names = list(dict.fromkeys(name.removeprefix("val_") for name in self)) or ["loss"]
         figure, (panels,) = pyplot.subplots(
             1, len(names), figsize=(4.5 * len(names), 3.5), squeeze=False, layout="constrained"

@@ -13,7 +13,7 @@ from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import Structure
 from sdgraph.runtime.executor import Executor
 from sdgraph.runtime.feeds import Signature
-from sdgraph.train.data import Arrays, Batch, Stream
+from sdgraph.train.data import Arrays, Batch, Rows, Stream
 from sdgraph.train.journal import Backlog, Pending
 from sdgraph.train.measures import Measures, add_sums
 from sdgraph.train.ranks import Ranks
@@ -47,6 +47,16 @@ def evaluate(
     return measures.values(ranks.combine(sums))
 
 
+def require_rows(outputs: Sequence[Variable], rows: Rows) -> None:
+    """An axis of fixed length holds no rows, even where it is as long as a batch."""
+    for output in outputs:
+        if not output.ndim or (isinstance(output.shape[0], int) and not isinstance(rows.size, int)):
+            raise ShapeError(
+                f"predict joins rows, so it needs them on the first axis of {output}; for a "
+                "scalar, use evaluate"
+            )
+
+
 def predict(executor: Executor, outputs: Structure, source: Arrays | Stream) -> Any:
     """The outputs, which `executor` computes as a list, with all batches' rows joined."""
     pieces: list[list[Any]] = [[] for _ in outputs.variables]
@@ -56,7 +66,7 @@ def predict(executor: Executor, outputs: Structure, source: Arrays | Stream) -> 
             if array.shape != (run.rows, *row):
                 raise ShapeError(
                     f"predict joins rows, so for a batch of {run.rows} it needs {output} to have "
-                    f"shape {(run.rows, *row)}, got {array.shape}; for a scalar, use evaluate"
+                    f"shape {(run.rows, *row)}, got {array.shape}"
                 )
             earlier.append(array)
     return outputs.pack([np.concatenate(arrays) for arrays in pieces])

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import csv
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 from sdgraph.base.dtypes import Array
-from sdgraph.base.errors import ConfigError
+from sdgraph.base.errors import ConfigError, NotFiniteError
 from sdgraph.graph.variable import Variable
 from sdgraph.serialization.paths import PathLike, as_path, replacing
 from sdgraph.train.data import require_count
@@ -24,7 +26,13 @@ Mode = Literal["min", "max"]
 
 
 class Listener:
-    """The base of listeners. Override any of the methods; `trainer.stop()` ends the training."""
+    """The base of listeners. Override any of the methods; `trainer.stop()` ends the training.
+
+    Attributes:
+        needs: the names of the epoch's values without which `fit` refuses to start.
+    """
+
+    needs: Sequence[str] = ()
 
     def on_fit_begin(self, trainer: Trainer) -> None:
         """Called before the first step."""
@@ -39,6 +47,20 @@ class Listener:
         """Called last, also after an error or Ctrl-C."""
 
 
+def as_listeners(listeners: Any, measured: Sequence[str]) -> list[Listener]:
+    """One listener or several, checked now so that a mistake does not cost an epoch."""
+    found = list(listeners) if isinstance(listeners, Iterable) else [listeners]
+    for listener in found:
+        if not isinstance(listener, Listener):
+            raise ConfigError(f"a listener must be an sd.listeners.Listener, got {listener!r:.80}")
+        if missing := [name for name in listener.needs if name not in measured]:
+            raise ConfigError(
+                f"{type(listener).__name__} needs {missing}, but fit measures only {measured}; "
+                "pass it validation= or metrics="
+            )
+    return found
+
+
 class _Monitor:
     """One of an epoch's values, as a cost: lower is better, and NaN is the worst."""
 
@@ -51,11 +73,6 @@ class _Monitor:
 
     def costs(self, trainer: Trainer) -> list[float]:
         """The cost of every finished epoch."""
-        if self.name not in trainer.history:
-            raise ConfigError(
-                f"cannot monitor {self.name!r}, since fit measures only {list(trainer.history)}; "
-                "pass it validation= or metrics="
-            )
         values = trainer.history[self.name]
         return [math.inf if math.isnan(value) else self._sign * value for value in values]
 
@@ -82,10 +99,8 @@ class EarlyStopping(Listener):
     ) -> None:
         if not min_delta >= 0:
             raise ConfigError(f"min_delta must be at least 0, got {min_delta!r}")
-        self._monitor, self._patience = (
-            _Monitor(monitor, mode),
-            require_count("patience", patience, 0),
-        )
+        self._monitor, self.needs = _Monitor(monitor, mode), [monitor]
+        self._patience = require_count("patience", patience, 0)
         self._min_delta, self._restore_best = min_delta, restore_best
         self.best_epoch: int | None = None
         self._lowest = math.inf
@@ -113,6 +128,8 @@ class EarlyStopping(Listener):
 class Checkpoint(Listener):
     """Saves the trainer after each epoch. `{epoch}` and `{steps}` in the path are filled in.
 
+    Parameters that have turned NaN raise an error, and never replace an earlier checkpoint.
+
     Args:
         every: also save after every so many steps.
         monitor: save only an epoch in which this value is the best in the trainer's history.
@@ -132,6 +149,7 @@ class Checkpoint(Listener):
         self._path = str(as_path(path))
         self._every = None if every is None else require_count("every", every)
         self._monitor = None if monitor is None else _Monitor(monitor, mode)
+        self.needs = [] if monitor is None else [monitor]
         try:
             self._path.format(epoch=0, steps=0)
         except (LookupError, ValueError, AttributeError, TypeError):
@@ -150,6 +168,11 @@ class Checkpoint(Listener):
 
     def _save(self, trainer: Trainer) -> None:
         path = as_path(self._path.format(epoch=trainer.epoch, steps=trainer.steps))
+        if spoilt := [x.name for x in trainer.parameters if np.isnan(x.value).any()]:
+            raise NotFiniteError(
+                f"an update has made {spoilt} NaN, so {path} was not written; with clip_norm, "
+                "training stops before such an update"
+            )
         if trainer.rank == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
         trainer.save(path)

@@ -25,7 +25,7 @@ from sdgraph.train.groups import Group, parameter_groups
 from sdgraph.train.history import History
 from sdgraph.train.interrupts import uninterrupted
 from sdgraph.train.journal import Journal
-from sdgraph.train.listeners import Listener
+from sdgraph.train.listeners import Listener, as_listeners
 from sdgraph.train.measures import Measures, Metrics
 from sdgraph.train.ranks import Ranks
 from sdgraph.train.stepper import Stepper, TrainerConfig, depends_on
@@ -178,15 +178,11 @@ class Trainer:
                     f"a generator is exhausted after one epoch, so it cannot give {epochs}; use a "
                     "list, or an object whose __iter__ starts again"
                 )
+            source = as_source(data, self._stepper.rows, batch_size, shuffle)
+            conclude, validated = self._validator(validation, measures, batch_size)
+            listeners = as_listeners(listeners, [*measures.names, *validated])
             self._fitting = Fitting(
-                self,
-                self._journal,
-                self._ranks,
-                as_source(data, self._stepper.rows, batch_size, shuffle),
-                measures,
-                self._validator(validation, measures, batch_size),
-                _as_listeners(listeners),
-                progress,
+                self, self._journal, self._ranks, source, measures, conclude, listeners, progress
             )
             try:
                 return self._fitting.run(epochs)
@@ -211,7 +207,9 @@ class Trainer:
         """A variable, or a list or dict of them, for all rows in order, outside training mode."""
         structure = Structure(outputs, "outputs")
         executor = self._executor(structure.variables)
-        source = as_source(data, Rows(structure.variables), batch_size)
+        rows = Rows(structure.variables)
+        inference.require_rows(structure.variables, rows)
+        source = as_source(data, rows, batch_size)
         self._journal.settle()
         return inference.predict(executor, structure, source)
 
@@ -241,16 +239,17 @@ class Trainer:
 
     def _validator(
         self, validation: Data | None, measures: Measures, batch_size: int
-    ) -> Callable[[], dict[str, float]]:
-        """What follows an epoch's last step. Validation has no gradient, and so no norm of one."""
+    ) -> tuple[Callable[[], dict[str, float]], list[str]]:
+        """What follows an epoch's last step, and the names of the values that it gives."""
         source = (
             None if validation is None else as_source(validation, self._stepper.rows, batch_size)
         )
-        norm = [self.gradient_norm]
+        norm = [self.gradient_norm]  # validation has no gradient
         kept = self._measures_of(
             {k: x for k, x in measures.metrics.items() if not depends_on(x, norm)}
         )
-        if source and (taken := {f"val_{name}" for name in kept.names} & set(measures.names)):
+        names = [f"val_{name}" for name in kept.names] if source else []
+        if taken := set(names) & set(measures.names):
             raise ConfigError(f"validation needs the names {sorted(taken)}; rename those metrics")
         if isinstance(source, Arrays):
             inference.require_fitting(kept.statistics, source)
@@ -258,9 +257,9 @@ class Trainer:
         def conclude() -> dict[str, float]:
             self._share_states()
             values = self._evaluate(source, kept) if source else {}
-            return {f"val_{name}": value for name, value in values.items()}
+            return dict(zip(names, values.values(), strict=True))
 
-        return conclude
+        return conclude, names
 
     def _evaluate(self, source: Arrays | Stream, measures: Measures) -> dict[str, float]:
         self._journal.settle()
@@ -307,11 +306,3 @@ def _kept(
 def _require_scalar(loss: object) -> None:
     if not isinstance(loss, Variable) or loss.shape or loss.dtype.kind != "f":
         raise GradientError(f"the loss must be a float scalar variable, got {loss!r:.80}")
-
-
-def _as_listeners(listeners: Any) -> list[Listener]:
-    found = list(listeners) if isinstance(listeners, Iterable) else [listeners]
-    for listener in found:
-        if not isinstance(listener, Listener):
-            raise ConfigError(f"a listener must be an sd.listeners.Listener, got {listener!r:.80}")
-    return found

@@ -1,13 +1,16 @@
 import io
+import json
+import re
 import signal
 import sys
+import tomllib
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sdgraph as sd
-from tests.train.networks import At, batches_of, make_data, make_trainer, rows_of, weights
+from tests.train.networks import ROOT, At, batches_of, make_data, make_trainer, rows_of, weights
 
 DATA = make_data()
 
@@ -151,6 +154,12 @@ def test_predict_joins_rows_in_order_outside_training_mode():
         trainer.predict(trainer.graph["loss"], DATA)
 
 
+def test_predict_refuses_an_axis_that_only_happens_to_be_as_long_as_a_batch():
+    trainer = make_trainer()
+    with pytest.raises(sd.ShapeError, match="first axis"):
+        trainer.predict(sd.mean(trainer.graph["x"], axis=0), DATA, batch_size=4)
+
+
 def test_fit_waits_for_the_device_only_when_a_value_is_needed():
     class Watcher(sd.listeners.Listener):
         def __init__(self, reads):
@@ -245,5 +254,15 @@ def test_history_plots_a_panel_for_each_measure(tmp_path):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(sd.Error, match="matplotlib"):
+    with pytest.raises(sd.Error, match="matplotlib") as caught:
         sd.History().plot()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extra = re.search(r"pip install '\.\[(\w+)\]'", str(caught.value))[1]
+    assert "matplotlib" in project["optional-dependencies"][extra]
+
+
+def test_a_history_is_a_dict_that_says_what_it_has():
+    history = make_trainer().fit(DATA, epochs=2)
+    assert json.loads(json.dumps(history)) == {"loss": history["loss"]}
+    with pytest.raises(KeyError, match=r"no 'val_loss'; it has \['loss'\]"):
+        history["val_loss"]

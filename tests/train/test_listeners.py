@@ -39,8 +39,12 @@ def test_early_stopping_waits_and_restores_the_best_epoch():
 def test_a_monitor_needs_a_direction_and_a_value():
     with pytest.raises(sd.ConfigError, match="mode="):
         EarlyStopping("val_accuracy")
-    with pytest.raises(sd.ConfigError, match="validation="):
-        make_trainer().fit(DATA, listeners=[EarlyStopping()])
+    trainer = make_trainer()
+    trainer.fit(DATA, validation=DATA)
+    for listener in (EarlyStopping(), Checkpoint("best.sdg", monitor="val_loss")):
+        with pytest.raises(sd.ConfigError, match="validation="):
+            trainer.fit(DATA, listeners=[listener])
+    assert trainer.steps == 2
     with pytest.raises(sd.ConfigError, match="Listener"):
         make_trainer().fit(DATA, listeners=[EarlyStopping])
 
@@ -60,6 +64,15 @@ def test_the_best_checkpoint_survives_a_worse_resumed_run(tmp_path):
     fit_scripted(make_trainer(), [3, 1, 2], listener())
     fit_scripted(sd.Trainer.load(tmp_path / "best.sdg", device="numpy"), [2], listener())
     assert sd.Trainer.load(tmp_path / "best.sdg").history["score"] == [3, 1]
+
+
+def test_nan_parameters_do_not_replace_a_checkpoint(g, tmp_path):
+    x = g.placeholder("x", ())
+    loss = sd.sqrt(x * g.parameter("w", value=1.0))  # at x = 0 it is finite, but its slope is not
+    trainer = sd.Trainer(loss, sd.optim.SGD(), device="numpy")
+    with pytest.raises(FloatingPointError, match=r"\['w'\] NaN"):
+        trainer.fit([{x: 1}, {x: 0}], listeners=[Checkpoint(tmp_path / "state.sdg", every=1)])
+    assert sd.Trainer.load(tmp_path / "state.sdg").steps == 1
 
 
 def test_the_csv_file_equals_the_history_after_resuming(tmp_path):
