@@ -1,49 +1,19 @@
 """Runs the workloads on sdgraph and its peers, checks that they agree, and prints the times."""
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import peak
+from benchmarks.worker import run
 from benchmarks.workloads import MAIN, WORKLOADS
 
 PEERS = ("tinygrad", "onnxruntime")
 ENGINES = ("ours", *PEERS, "pytorch")
-_TIME_LIMIT = 600
 
 Reports = dict[str, dict[str, Any]]
-
-
-def run(engine: str, workload: str, cold: bool) -> dict[str, Any] | None:
-    """One engine's report on one workload, or None if it has no such workload."""
-    with tempfile.TemporaryDirectory() as folder:
-        caches = {"XDG_CACHE_HOME": folder, "HF_HOME": _hub_home()} if cold else {}
-        command = [sys.executable, "-m", "benchmarks.worker", engine, workload, folder]
-        options = {"capture_output": True, "text": True, "env": os.environ | caches}
-        try:
-            subprocess.run(command, check=True, timeout=_TIME_LIMIT, **options)
-        except subprocess.SubprocessError as error:
-            reason = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[-1]
-            if engine == "ours":
-                raise SystemExit(f"sdgraph failed on {workload}: {reason}") from None
-            print(f"{engine} failed on {workload}: {reason}", file=sys.stderr)
-            return None
-        if not Path(folder, "report.json").exists():
-            return None
-        results = list(np.load(Path(folder, "results.npz")).values())
-        return json.loads(Path(folder, "report.json").read_text()) | {"results": results}
-
-
-def _hub_home() -> str:
-    return os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 
 
 def check_agreement(workload: str, reports: Reports) -> None:
@@ -117,7 +87,8 @@ def main() -> None:
     leads = {}
     for name in arguments.workloads or WORKLOADS:
         found = {
-            engine: run(engine, name, arguments.cold) for engine in ("ours", *arguments.engines)
+            engine: run(engine, name, cold=arguments.cold)
+            for engine in ("ours", *arguments.engines)
         }
         reports = {engine: report for engine, report in found.items() if report}
         check_agreement(name, reports)

@@ -1,5 +1,6 @@
 """The workloads in sdgraph."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,10 @@ from benchmarks.engines import Engine
 from benchmarks.workloads import Arrays
 
 Variables = dict[str, sd.Variable]
+
+
+def _device() -> sd.Device:
+    return sd.Device("wgpu", schedule=os.environ.get("BENCHMARK_SCHEDULE") or None)
 
 
 def _declare(weights: Arrays, inputs: Arrays) -> Variables:
@@ -27,12 +32,13 @@ def _engine(call: Callable[[], list[Any]], owner: Any, inputs: Arrays) -> Engine
 
 
 def _run(outputs: list[sd.Variable], inputs: Arrays) -> Engine:
-    executor = sd.Executor(outputs)
+    executor = sd.Executor(outputs, device=_device())
     return _engine(lambda: executor.run(inputs), executor, inputs)
 
 
 def _train(logits: sd.Variable, labels: sd.Variable, inputs: Arrays) -> Engine:
-    trainer = sd.Trainer(sd.losses.cross_entropy(logits, labels), sd.optim.Adam(1e-3))
+    loss = sd.losses.cross_entropy(logits, labels)
+    trainer = sd.Trainer(loss, sd.optim.Adam(1e-3), device=_device())
     return Engine(
         lambda: [trainer.step(inputs)], inspect=lambda: (len(trainer.plan(inputs).dispatches), 0.0)
     )

@@ -1,0 +1,87 @@
+"""Shows what ten times the work costs: in rows of a batch, and in nodes of a graph."""
+
+import gc
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import sdgraph as sd
+from benchmarks.engines import ours
+from benchmarks.worker import median_seconds
+from benchmarks.workloads import WORKLOADS
+
+_BATCHED = ("matmul", "conv", "layer_norm", "depthwise_grad", "mlp_step", "cnn_step")
+
+
+def step_seconds(name: str, times: int) -> float:
+    """The time of a workload whose batch is repeated `times` over."""
+    workload = WORKLOADS[name]
+    weights, inputs = workload.make()
+    repeated = {key: np.concatenate([rows] * times) for key, rows in inputs.items()}
+    engine = getattr(ours, workload.kind)(weights, repeated)
+    engine.call()
+    return median_seconds(engine.call)
+
+
+def seconds(call: Callable[[], object]) -> float:
+    """The least time of three calls."""
+    times = []
+    for _ in range(3):
+        gc.collect()
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def planning_seconds(layers: int) -> float:
+    """The time to plan a training step of a deep residual network."""
+    g = sd.Graph()
+    h = x = g.placeholder("x", ("batch", 16))
+    for _ in range(layers):
+        h = h + sd.tanh(sd.layers.dense(h, 16))
+    loss = sd.mean(h * h)
+    pairs = zip(g.parameters, sd.grad(loss, g.parameters), strict=True)
+    updates = {w: w - 0.1 * dw for w, dw in pairs}
+    return seconds(
+        lambda: sd.Executor(loss, updates=updates).plan({x: (8, 16)}, target=sd.DeviceInfo())
+    )
+
+
+def chain(nodes: int) -> sd.Graph:
+    """A graph of one op after another."""
+    g = sd.Graph()
+    h = g.placeholder("x", ("batch", 16))
+    for _ in range(nodes):
+        h = sd.tanh(h)
+    return g
+
+
+def file_seconds(nodes: int) -> list[float]:
+    """The times to build, save and load a chain."""
+    building, g = seconds(lambda: chain(nodes)), chain(nodes)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "chain.sdg")
+        return [building, seconds(lambda: sd.save(g, path)), seconds(lambda: sd.load(path))]
+
+
+def main() -> None:
+    def row(name: str, small: float, large: float) -> None:
+        print(
+            f"| {name} | {small * 1e3:.0f} | {large * 1e3:.0f} | {large / small:.1f}x |", flush=True
+        )
+
+    print("| what | ms | ten times as much, ms | ratio |\n" + "|---" * 4 + "|")
+    for name in _BATCHED:
+        row(f"the batch of {name}", step_seconds(name, 1), step_seconds(name, 10))
+    row("planning 100 layers", planning_seconds(100), planning_seconds(1000))
+    times = zip(file_seconds(20_000), file_seconds(200_000), strict=True)
+    for verb, pair in zip(("building", "saving", "loading"), times, strict=True):
+        row(f"{verb} 20,000 nodes", *pair)
+
+
+if __name__ == "__main__":
+    main()
