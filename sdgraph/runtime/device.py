@@ -80,6 +80,11 @@ class Device:
             device: Self = cls._open[key]
             return device
 
+    @staticmethod
+    def available() -> list[str]:
+        """The names of this machine's adapters, best first. Each is a `spec`."""
+        return [adapters.adapter_name(adapter) for adapter in adapters.adapters()]
+
     def _connect(
         self, target: Any, schedule: str | None, workgroup_size: int | None, portable: bool
     ) -> None:
