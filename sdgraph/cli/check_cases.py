@@ -1,0 +1,203 @@
+"""What `sdgraph check` computes. A family yields names, variables, and NumPy's values for them.
+
+Every input is fed, so that nothing is folded on the host. Sizes are odd where a tile has an edge,
+and some are just large enough to get the schedules that real models get.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+import sdgraph as sd
+from sdgraph.base.dtypes import Array
+
+Cases = Iterator[tuple[str, sd.Variable, Any]]
+#: A placeholder, and the data that it is fed.
+Fed = tuple[sd.Variable, Array]
+
+
+class Inputs:
+    """A graph, and seeded data for its placeholders."""
+
+    def __init__(self) -> None:
+        self.graph, self.rng = sd.Graph(seed=0), np.random.default_rng(0)
+        self.feeds: dict[sd.Variable, Array] = {}
+
+    def given(self, data: Any, dtype: str = "float32") -> Fed:
+        """Floats come back in float64, so that NumPy's own rounding plays no part."""
+        array = np.asarray(data).astype(dtype)
+        x = self.graph.placeholder(f"input_{len(self.feeds)}", array.shape, dtype)
+        self.feeds[x] = array
+        return x, array.astype(float) if array.dtype.kind == "f" else array
+
+    def normal(self, *shape: int, std: float = 1.0, dtype: str = "float32") -> Fed:
+        """Normally distributed floats."""
+        return self.given(self.rng.normal(0, std, shape), dtype)
+
+    def integers(self, low: int, high: int, *shape: int, dtype: str = "int32") -> Fed:
+        """Integers in `[low, high)`."""
+        return self.given(self.rng.integers(low, high, shape), dtype)
+
+
+def pointwise(inputs: Inputs) -> Cases:
+    """Arithmetic, views, and what drivers are known to get wrong."""
+    (x, a), (y, b) = inputs.normal(37, 20, std=3), inputs.normal(20)
+    yield "broadcast", sd.where(x > y, x * y, x / 3 - y), np.where(a > b, a * b, a / 3 - b)
+    yield "views", sd.pad(x.T[::-2], 1), np.pad(a.T[::-2], 1)
+    yield "exp and log", sd.exp(y) + sd.log(y * y), np.exp(b) + np.log(b * b)
+    yield "tanh and sin", sd.tanh(30 * y) + sd.sin(8 * y), np.tanh(30 * b) + np.sin(8 * b)
+    special, values = inputs.given([np.nan, np.inf, -np.inf, 0, -2])
+    yield "NaN is seen", sd.isnan(special), np.isnan(values)
+    yield "NaN is kept", sd.maximum(special, 1), np.maximum(values, 1)
+    (i, m), (j, n) = inputs.integers(-999, 999, 99), inputs.integers(-9, 0, 99)
+    yield "signed division", sd.stack([i // j, i % j]), [m // n, m % n]
+
+
+def rows(inputs: Inputs) -> Cases:
+    """Reductions along, across and in parts."""
+    x, a = inputs.normal(33, 300)
+    yield "softmax", 300 * sd.nn.softmax(x), 300 * _softmax(a)
+    centred = a - a.mean(-1, keepdims=True)
+    yield "layer norm", sd.nn.layer_norm(x), centred / np.sqrt(a.var(-1, keepdims=True) + 1e-5)
+    yield "columns", sd.max(x, axis=0), a.max(0)
+    yield "argmax", sd.argmax(x, axis=1), a.argmax(1)
+    long, b = inputs.normal(200_003, std=0.01)
+    yield "long sum", sd.sum(long), b.sum()
+
+
+def contraction(inputs: Inputs) -> Cases:
+    """Matrix products: in large tiles, in small ones, and of one row in parts."""
+    (x, a), (w, b) = inputs.normal(130, 131), inputs.normal(131, 70, std=0.1)
+    yield "with an epilogue", sd.nn.relu(x @ w + 1), np.maximum(a @ b + 1, 0)
+    x, a = inputs.normal(3, 9, 8)
+    yield "batched", x @ x.mT, a @ a.mT
+    (x, a), (w, b) = inputs.normal(1, 16384), inputs.normal(16384, 64, std=0.01)
+    yield "one long row", x @ w, a @ b
+
+
+def convolution(inputs: Inputs) -> Cases:
+    """A sliding window under a product, and under a reduction."""
+    (x, a), (w, b) = inputs.normal(2, 13, 11, 4), inputs.normal(3, 3, 4, 8, std=0.2)
+    y, patches = sd.nn.conv2d(x, w, stride=2, padding=1), _patches(a)[:, ::2, ::2]
+    yield "forward", y, np.einsum("nhwcij,ijco->nhwo", patches, b)
+    dy, c = inputs.normal(2, 7, 6, 8)
+    yield "dw", sd.grad(y, w, cotangent=dy), np.einsum("nhwcij,nhwo->ijco", patches, c)
+    spread = np.zeros((2, 13, 11, 8))
+    spread[:, ::2, ::2] = c
+    dx = np.einsum("nhwoij,ijco->nhwc", _patches(spread), b[::-1, ::-1])
+    yield "dx", sd.grad(y, x, cotangent=dy), dx
+    pooled = sd.nn.max_pool2d(x, kernel=3, stride=1)
+    yield "max pool", pooled, _patches(a)[:, 1:-1, 1:-1].max((-2, -1))
+
+
+def depthwise(inputs: Inputs) -> Cases:
+    """Sums over taps and over positions, in blocks."""
+    (x, a), (w, b) = inputs.normal(2, 31, 30, 32), inputs.normal(3, 3, 32, std=0.3)
+    y, (dy, c) = sd.nn.depthwise_conv2d(x, w, padding=1), inputs.normal(*a.shape, std=0.03)
+    yield "forward", y, np.einsum("nhwcij,ijc->nhwc", _patches(a), b)
+    yield "dw", sd.grad(y, w, cotangent=dy), np.einsum("nhwcij,nhwc->ijc", _patches(a), c)
+
+
+def attention(inputs: Inputs) -> Cases:
+    """A causal sweep, and its three gradients."""
+    (q, a), (k, b), (v, c), (dy, d) = (inputs.normal(1, 2, 45, 16) for _ in range(4))
+    y = sd.nn.attention(q, k, v, causal=True)
+    weights = _softmax(np.where(np.tri(45), a @ b.mT / 4, -np.inf))
+    yield "forward", y, weights @ c
+    scores = weights * (d @ c.mT - np.sum(d * (weights @ c), -1, keepdims=True)) / 4
+    dq, dk, dv = sd.grad(y, [q, k, v], cotangent=dy)
+    yield "dq", dq, scores @ b
+    yield "dk", dk, scores.mT @ a
+    yield "dv", dv, weights.mT @ d
+
+
+def cumulate(inputs: Inputs) -> Cases:
+    """Running totals of short lines, and of one that is cut into chunks."""
+    x, a = inputs.normal(50, 7)
+    yield "short", sd.cumsum(x, axis=0), a.cumsum(0)
+    x, a = inputs.integers(-99, 99, 5001)
+    yield "long", sd.cumsum(x), a.cumsum()
+
+
+def sort(inputs: Inputs) -> Cases:
+    """A stable sort with many ties, and a search."""
+    x, a = inputs.integers(-50, 50, 3, 333)
+    yield "argsort", sd.argsort(x), np.argsort(a, stable=True)
+    edges, b = inputs.given(np.arange(-40, 40, 7), "int32")
+    yield "searchsorted", sd.searchsorted(edges, x), np.searchsorted(b, a)
+
+
+def scatter(inputs: Inputs) -> Cases:
+    """Rows that are read, and added to, at positions that repeat."""
+    (x, a), (updates, b) = inputs.normal(40, 12), inputs.normal(300, 12)
+    positions, c = inputs.integers(-40, 40, 300)
+    yield "gather", x[positions], a[c]
+    np.add.at(a, c, b)
+    yield "add", sd.scatter_add(x, positions, updates), a
+
+
+def random(inputs: Inputs) -> Cases:
+    """The NumPy device draws the same bits from the same seed."""
+
+    def draw(graph: sd.Graph) -> dict[str, sd.Variable]:
+        return {
+            "integers": sd.random.randint((1001,), 1 << 30, graph=graph),
+            "normal": sd.random.normal((1001,), graph=graph),
+        }
+
+    expected = sd.run(draw(sd.Graph(seed=0)), device="numpy")
+    for name, variable in draw(inputs.graph).items():
+        yield name, variable, expected[name]
+
+
+def loops(inputs: Inputs) -> Cases:
+    """A loop of known length, one that the device ends, and a branch."""
+    x, a = inputs.normal(9, 5)
+    _, totals = sd.scan(lambda total, row: (total + row, total + row), sd.zeros_like(x[0]), x)
+    yield "scan", totals, a.cumsum(0)
+    n, _ = inputs.given(5, "int32")
+    yield "while", sd.while_loop(lambda n: n < 1000, lambda n: 3 * n, n), 5 * 3**5
+    yield "cond", sd.cond(n > 7, sd.exp, sd.negative, x), -a
+
+
+def float16(inputs: Inputs) -> Cases:
+    """Halves that are packed two to a word, and summed in float32."""
+    (x, a), (w, b) = (inputs.normal(*shape, dtype="float16") for shape in ((9, 21), (21, 7)))
+    yield "pointwise", x * x, a * a
+    yield "product", x @ w, a @ b
+    ones, _ = inputs.given(np.ones(5000), "float16")
+    yield "sum", sd.sum(ones), 5000
+    wide, _ = inputs.given([1e5, -1e5, 65504, np.nan])
+    yield "overflow", sd.astype(wide, "float16"), [np.inf, -np.inf, 65504, np.nan]
+
+
+def int64(inputs: Inputs) -> Cases:
+    """Integers that take two words."""
+    x, a = inputs.integers(-(1 << 62), 1 << 62, 101, dtype="int64")
+    y, b = inputs.integers(1, 1 << 40, 101, dtype="int64")
+    yield "arithmetic", x * y - (x >> 37), a * b - (a >> 37)
+    yield "division", x // y, a // b
+    yield "sum", sd.sum(x), a.sum()
+    yield "sort", sd.sort(x), np.sort(a)
+
+
+def _softmax(scores: Array) -> Array:
+    weights: Array = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)  # type: ignore[no-any-return]
+
+
+def _patches(images: Array) -> Array:
+    """The 3x3 window around each pixel, as two more axes."""
+    padded = np.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    return sliding_window_view(padded, (3, 3), axis=(1, 2))
+
+
+FAMILIES: dict[str, Callable[[Inputs], Cases]] = {
+    family.__name__: family
+    for family in (
+        *(pointwise, rows, contraction, convolution, depthwise, attention),
+        *(cumulate, sort, scatter, random, loops, float16, int64),
+    )
+}

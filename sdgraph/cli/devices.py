@@ -1,0 +1,88 @@
+"""List the adapters and their limits, best first."""
+
+import argparse
+import dataclasses
+import os
+from typing import Any
+
+import sdgraph as sd
+from sdgraph.base.tables import format_bytes
+from sdgraph.cli.report import Report
+
+_DRIVERS = """\
+No GPU was found. If this machine has one, it needs a driver:
+  Linux, NVIDIA       NVIDIA's driver with its Vulkan library, and libvulkan1. In a container,
+                      NVIDIA_DRIVER_CAPABILITIES must include "graphics"
+  Linux, AMD, Intel   mesa-vulkan-drivers and libvulkan1, which also give a software adapter
+  Windows             the maker's driver, for Direct3D 12 or Vulkan
+  macOS               none: Metal is part of the system"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none of its own."""
+
+
+def main(options: argparse.Namespace) -> Report:
+    """An adapter that cannot be opened is listed with its error, and hides no other."""
+    records = []
+    for name in sd.Device.available():
+        try:
+            records.append(device_record(sd.Device(name)))
+        except sd.DeviceError as error:
+            records.append({"name": name, "error": str(error)})
+    paragraphs = [device_text(record) for record in records]
+    if all(record.get("type", "CPU") == "CPU" for record in records):
+        paragraphs.append(_DRIVERS)
+    return Report("\n\n".join(paragraphs), records)
+
+
+def add_device_arguments(parser: argparse.ArgumentParser, default: str) -> None:
+    """The arguments that `open_device` reads. `default` describes what no `--device` means."""
+    group = parser.add_argument_group("the device")
+    group.add_argument(
+        "--device",
+        metavar="SPEC",
+        help=f"auto, wgpu, numpy, or part of an adapter's name (default: {default})",
+    )
+    group.add_argument("--schedule", choices=("gpu", "cpu"), help="the family of kernels")
+    group.add_argument(
+        "--portable",
+        action="store_const",
+        const="portable",
+        dest="limits",
+        help="keep to WebGPU's default limits, and use no optional feature",
+    )
+
+
+def open_device(
+    options: argparse.Namespace, *, default: str = "auto", schedule: str | None = None
+) -> sd.Device:
+    """The device that the arguments choose."""
+    spec = options.device or os.environ.get("SDGRAPH_DEVICE") or default
+    return sd.Device(spec, schedule=schedule or options.schedule, limits=options.limits)
+
+
+def device_record(device: sd.Device) -> dict[str, Any]:
+    """What is known of an adapter."""
+    raw = device.gpu.raw
+    record = dataclasses.asdict(device.info)
+    del record["workgroup_size"]  # the user's choice, and no fact about the adapter
+    return record | {
+        "max_buffer_bytes": raw.limits["max-buffer-size"],
+        "memory_budget_bytes": device.memory_budget,
+        "type": raw.adapter.info["adapter_type"],
+        "features": sorted(raw.features),
+    }
+
+
+def device_text(record: dict[str, Any]) -> str:
+    """A `device_record` as its name, and then a line for each fact."""
+    lines = [record["name"]]
+    for key, value in record.items():
+        if key.endswith("_bytes"):
+            value = format_bytes(value)
+        elif isinstance(value, list):
+            value = ", ".join(value) or "none"
+        if key != "name":
+            lines.append(f"  {key:<21}{value}")
+    return "\n".join(lines)
