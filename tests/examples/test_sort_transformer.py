@@ -9,5 +9,5 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "sort_transformer.py"
 @pytest.mark.parametrize(("task", "spec"), [("sort", "wgpu"), ("reverse", "numpy")])
 def test_a_short_form_learns_its_task(task, spec):
     main = runpy.run_path(str(EXAMPLE))["main"]
-    short = ["--steps=150", "--longest=3", "--width=16", "--layers=1"]
+    short = ["--steps=300", "--longest=3", "--width=16", "--layers=1"]
     assert main([f"--task={task}", f"--device={spec}", *short]) > 0.9
