@@ -370,6 +370,8 @@ def _bound(size: Size, upper: bool) -> Size | None:
 
 
 def _add(a: Size, b: Size) -> Size:
+    if isinstance(b, int) and b == 0:
+        return a
     total = dict(terms(a))
     for monomial, value in terms(b).items():
         total[monomial] = total.get(monomial, 0) + value
@@ -377,6 +379,8 @@ def _add(a: Size, b: Size) -> Size:
 
 
 def _multiply(a: Size, b: Size) -> Size:
+    if isinstance(a, Dim) and isinstance(b, int) and b:  # most of what printing a kernel asks for
+        return a if b == 1 else Dim({monomial: value * b for monomial, value in a.terms.items()})
     product: dict[Monomial, int] = {}
     lefts, rights = terms(a), terms(b)
     if len(lefts) * len(rights) > _MAX_TERMS:
@@ -426,14 +430,18 @@ def _long_divide(a: Size, b: Size) -> tuple[Size, Size]:
     def leading(size: Size) -> tuple[Monomial, int]:
         return max(terms(size).items(), key=lambda term: (len(term[0]), term[0]))
 
+    if isinstance(b, int):
+        whole = {m: value // b for m, value in terms(a).items() if value % b == 0 or not m}
+        left = {m: value % b if m in whole else value for m, value in terms(a).items()}
+        return from_terms(whole), from_terms(left)
     divisor, scale = leading(b)
     quotient: Size = 0
     rest: Size = 0
     while a != 0:
         monomial, value = leading(a)
-        left = _without(monomial, divisor)
-        if left is not None and (value % scale == 0 or not monomial) and value // scale:
-            step = from_terms({left: value // scale})
+        factors = _without(monomial, divisor)
+        if factors is not None and value % scale == 0:
+            step = from_terms({factors: value // scale})
             quotient, a = quotient + step, a - step * b
         else:
             step = from_terms({monomial: value})
