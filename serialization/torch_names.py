@@ -5,7 +5,7 @@ several weights in one tensor. `torch.nn.LSTM` and `GRU` put the layer's number 
 """
 
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from sdgraph.base.errors import GraphError
 from sdgraph.base.shapes import static
@@ -22,11 +22,23 @@ def torch_entries(weights: list[Variable], present: Container[str]) -> dict[str,
     named = [found for scope in scopes for found in _attention(scope, by_name)]
     taken = {x for _, entry in named for x in entry.variables}
     named += [(x.name, Entry((x,))) for x in weights if x not in taken]
+    return _by_name((_numbered(name.replace("/", "."), present), entry) for name, entry in named)
+
+
+def dotted_entries(weights: list[Variable]) -> dict[str, Entry]:
+    """A tensor for each weight, whose name has dots for slashes."""
+    return _by_name((x.name.replace("/", "."), Entry((x,))) for x in weights)
+
+
+def _numbered(name: str, present: Container[str]) -> str:
+    if name not in present and (found := _RECURRENT.fullmatch(name)):  # a cell's has no number
+        return f"{found[1] or ''}{found[3]}_{found[2] or 'l0'}"
+    return name
+
+
+def _by_name(named: Iterable[tuple[str, Entry]]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for name, entry in named:
-        name = name.replace("/", ".")
-        if name not in present and (found := _RECURRENT.fullmatch(name)):  # a cell's has no number
-            name = f"{found[1] or ''}{found[3]}_{found[2] or 'l0'}"
         first = entries.setdefault(name, entry)
         if first is not entry:
             raise GraphError(

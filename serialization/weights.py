@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from sdgraph.base.dtypes import Array, to_array
 from sdgraph.base.errors import ConfigError, DTypeError, FormatError, GraphError
@@ -19,9 +19,9 @@ from sdgraph.serialization.paths import PathLike, as_path
 from sdgraph.serialization.private import left_out
 from sdgraph.serialization.sdg import require_graph
 from sdgraph.serialization.torch_layout import Flattened, TorchLayout
-from sdgraph.serialization.torch_names import is_ignored, torch_entries
+from sdgraph.serialization.torch_names import dotted_entries, is_ignored, torch_entries
 
-Layout = Literal["native", "torch"]
+Layout = Literal["native", "torch", "dotted"]
 _Source = container.TensorFile | npz.Archive
 
 
@@ -82,6 +82,7 @@ def load_weights(
     Args:
         strict: if False, pass over the names that only one side has. They are returned.
         layout: `"torch"` reads a `state_dict`: dots for slashes, and PyTorch's order of axes.
+            `"dotted"` has the dots, but our order of axes, as GPT-2's files do.
         flattened: for `"torch"`, where the channels were when that model flattened an image for a
             dense layer: `"channels_first"`, as they usually are, or `"channels_last"`.
     """
@@ -129,8 +130,8 @@ def _format_of(path: Path) -> _Format:
 
 def _check_arguments(graph: Graph, layout: Layout, flattened: Flattened | None) -> None:
     require_graph(graph)
-    if layout not in ("native", "torch"):
-        raise ConfigError(f"layout must be 'native' or 'torch', got {layout!r}")
+    if layout not in get_args(Layout):
+        raise ConfigError(f"layout must be 'native', 'torch' or 'dotted', got {layout!r}")
     if flattened not in (
         (None, "channels_first", "channels_last") if layout == "torch" else [None]
     ):
@@ -148,9 +149,9 @@ def _entries(graph: Graph, layout: Layout, present: Container[str] = ()) -> dict
         for x in graph.leaves
         if x.kind in ("parameter", "state") and x not in omitted and x.name not in (COUNTER, RANK)
     ]
-    if layout == "torch":
-        return torch_entries(weights, present)
-    return {x.name: Entry((x,)) for x in weights}
+    if layout == "native":
+        return {x.name: Entry((x,)) for x in weights}
+    return torch_entries(weights, present) if layout == "torch" else dotted_entries(weights)
 
 
 def _arrangements(

@@ -194,3 +194,16 @@ def test_recurrent_layers(torch, g, rng, tmp_path):
         y = sd.concat([ahead, back], axis=-1)
     module, feed = torch.nn.Sequential(gru, lstm), rng.normal(size=(2, 3, 6)).astype(np.float32)
     check_against(torch, module, lambda x: lstm(gru(x)[0])[0], y, feed, tmp_path)
+
+
+def test_the_dotted_layout_changes_names_and_no_axis(g, tmp_path):
+    sd.layers.dense(g.placeholder("x", ("n", 3)), 3, name="block/fc", bias=False)
+    np.savez(tmp_path / "w.npz", **{"block.fc.weight": SQUARE})
+    sd.load_weights(g, tmp_path / "w.npz", layout="dotted")
+    np.testing.assert_array_equal(g["block/fc/weight"].value, SQUARE)
+    sd.save_weights(g, tmp_path / "again.npz", layout="dotted")
+    np.testing.assert_array_equal(np.load(tmp_path / "again.npz")["block.fc.weight"], SQUARE)
+
+    g.parameter("block.fc/weight", (3, 3))
+    with pytest.raises(sd.GraphError, match="same name"):
+        sd.load_weights(g, tmp_path / "w.npz", layout="dotted")

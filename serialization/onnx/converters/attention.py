@@ -122,7 +122,9 @@ def spelled_out_attention(weights: Value, v: Variable) -> Variable | None:
 def _unscaled(q: Value, keys: Value) -> tuple[Variable, Variable, float]:
     """PyTorch's exporters multiply both operands by the root of the scale, which is no weight."""
     match _inputs(q, "Mul"), _inputs(keys, "Mul"):
-        case [plain_q, root], [plain_keys, other] if root.known is not None and root.known.size == 1:
+        case [plain_q, root], [plain_keys, other] if (
+            root.known is not None and root.known.size == 1
+        ):
             same = (plain_q.shape, plain_keys.shape) == (q.shape, keys.shape)
             if same and not root.is_symbolic and _is(other, root.known.item()):
                 return plain_q.variable(), plain_keys.variable(), root.number() ** 2
