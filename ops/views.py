@@ -165,6 +165,7 @@ class Expect(Op):
         return [reshape(x, self.config.shape)]
 
 
+@core
 def expect_shape(x: Variable, shape: Shape, what: str) -> Variable:
     """`x`, which must have `shape`. Only a node can keep a requirement for the feeds to decide."""
     return x if x.shape == shape else Expect(ExpectConfig(shape, what)).single(x)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from sdgraph.base.errors import GradientError, ShapeError
-from sdgraph.base.shapes import broadcast_shapes, require_shape
+from sdgraph.base.shapes import broadcast_shapes
 from sdgraph.graph.building import builder
 from sdgraph.graph.inference import expand_node
 from sdgraph.graph.kinds import ElementwiseOp
@@ -108,9 +108,8 @@ def _seed(y: Variable, cotangent: "Operand | None") -> Variable:
         return y.graph.literal(1, y.dtype)
     if is_scalar(cotangent):
         return y.graph.literal(cotangent, y.dtype, y.shape)
-    seed = as_variables(y, cotangent)[1]
-    require_shape(seed.shape, y.shape, "the cotangent")
-    return _with_type(seed, y)
+    seed = call("expect_shape", as_variables(y, cotangent)[1], y.shape, "the cotangent")
+    return cast(seed, y.dtype)
 
 
 def _pull_back(
@@ -148,13 +147,14 @@ def _fit(node: Node, x: Variable, result: object) -> Variable:
     if not isinstance(result, Variable) or result.dtype.kind != "f":
         raise GradientError(f"{problem}, got {result!r:.200}")
     try:
-        if isinstance(node.op, ElementwiseOp) and result.shape != node.outputs[0].shape:
-            require_shape(result.shape, x.shape, "it")
-        extra = result.ndim - x.ndim
-        require_shape(broadcast_shapes(x.shape, result.shape), result.shape, "it")
+        may_broadcast = (
+            not isinstance(node.op, ElementwiseOp) or result.shape == node.outputs[0].shape
+        )
+        shape = broadcast_shapes(x.shape, result.shape) if may_broadcast else x.shape
+        result = call("expect_shape", result, shape, f"the gradient of {node.op.name}")
     except ShapeError:
         raise GradientError(f"{problem}, got {result}") from None
-    padded = (1,) * extra + x.shape
+    padded = (1,) * (result.ndim - x.ndim) + x.shape
     axes = [n for n, size in enumerate(padded) if size == 1 and result.shape[n] != 1]
     return _with_type(call("sum", result, axis=axes) if axes else result, x)
 

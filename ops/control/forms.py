@@ -9,13 +9,13 @@ from typing import Any
 from sdgraph.base.dims import Dim
 from sdgraph.base.dtypes import bool_, require_dtype
 from sdgraph.base.errors import DTypeError, GraphError
-from sdgraph.base.shapes import require_equal, require_shape
+from sdgraph.base.shapes import require_equal
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import as_variable, graph_of, is_scalar
 from sdgraph.graph.tape import graph_being_built
 from sdgraph.graph.variable import Variable
-from sdgraph.ops.views import reshape
+from sdgraph.ops.views import expect_shape, reshape
 
 
 class Form:
@@ -86,8 +86,7 @@ def _with_type(value: Any, model: Variable, what: str) -> Variable:
         raise DTypeError(
             f"{what} must be {model.dtype}, got {variable}; use astype, or write 0.0 for 0"
         )
-    require_shape(variable.shape, model.shape, what)
-    return variable if variable.shape == model.shape else reshape(variable, model.shape)
+    return expect_shape(variable, model.shape, what)
 
 
 def as_flag(value: Any, graph: Graph, what: str) -> Variable:

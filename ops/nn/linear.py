@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sdgraph.base.shapes import require_at_least, require_rank, require_shape
+from sdgraph.base.shapes import require_at_least, require_rank
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.op import Op, Variables, register_op
@@ -13,7 +13,7 @@ from sdgraph.ops.checks import checked_positions
 from sdgraph.ops.comparison import where
 from sdgraph.ops.gather import GatherRows
 from sdgraph.ops.products import matmul
-from sdgraph.ops.views import expand_dims, reshape
+from sdgraph.ops.views import expand_dims, expect_shape, reshape
 
 __all__ = ["embedding", "linear"]
 
@@ -27,9 +27,7 @@ def linear(x: Operand, weight: Operand, bias: "Operand | None" = None) -> Variab
     product = matmul(x, weight)
     if bias is None:
         return product
-    bias = as_variable(bias, graph)
-    require_shape(bias.shape, weight.shape[1:], "the bias")
-    return product + bias
+    return product + expect_shape(as_variable(bias, graph), weight.shape[1:], "the bias")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from sdgraph.graph.building import transaction
 from sdgraph.graph.config import Config
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.nn.dropout import require_rate
-from sdgraph.ops.views import reshape
+from sdgraph.ops.views import expect_shape
 
 _LAYOUTS = {"".join(order) + "V" for axes in ("BT", "BMT") for order in permutations(axes)}
 
@@ -104,12 +104,14 @@ class AttentionConfig(Config):
 
     def split_weights(self, flat: Any) -> dict[str, Any]:
         """The weights by name, as views of one flat variable or NumPy array."""
-        view: Any = reshape if isinstance(flat, Variable) else np.reshape
-        flat = flat if isinstance(flat, Variable) else np.asarray(flat)
         weights, start = {}, 0
         with transaction("split_weights", [flat]):
-            require_shape(flat.shape, (self.weight_count,), "the flat weights")
+            if isinstance(flat, Variable):
+                flat = expect_shape(flat, (self.weight_count,), "the flat weights")
+            else:
+                flat = np.asarray(flat)
+                require_shape(flat.shape, (self.weight_count,), "the flat weights")
             for name, shape in self.weight_shapes().items():
-                weights[name] = view(flat[start : start + math.prod(shape)], shape)
+                weights[name] = flat[start : start + math.prod(shape)].reshape(shape)
                 start += math.prod(shape)
         return weights

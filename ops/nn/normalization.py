@@ -9,7 +9,7 @@ import numpy as np
 
 from sdgraph.base.dtypes import accumulator, bool_
 from sdgraph.base.errors import ConfigError, ShapeError
-from sdgraph.base.shapes import Axes, as_axes, as_axis, require_equal, require_shape, size_of
+from sdgraph.base.shapes import Axes, as_axes, as_axis, require_equal, size_of
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
@@ -19,7 +19,7 @@ from sdgraph.ops.arithmetic import square
 from sdgraph.ops.comparison import where
 from sdgraph.ops.exponential import rsqrt
 from sdgraph.ops.reductions import mean, sum
-from sdgraph.ops.views import reshape
+from sdgraph.ops.views import expect_shape, reshape
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
 
@@ -32,8 +32,8 @@ def widened(x: Variable) -> Variable:
 
 def along(x: Variable, axes: Sequence[int], operand: Operand, what: str) -> Variable:
     """An operand that has the sizes of `axes`, shaped to broadcast against `x`."""
-    variable = as_variables(x, operand)[1]
-    require_shape(variable.shape, tuple(x.shape[axis] for axis in axes), what)
+    sizes = tuple(x.shape[axis] for axis in axes)
+    variable = expect_shape(as_variables(x, operand)[1], sizes, what)
     return reshape(variable, [n if axis in axes else 1 for axis, n in enumerate(x.shape)])
 
 

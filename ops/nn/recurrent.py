@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import INTEGERS, int32, promote, require_dtype
 from sdgraph.base.errors import ConfigError, ShapeError
-from sdgraph.base.shapes import Shape, require_rank, require_shape
+from sdgraph.base.shapes import Shape, require_rank
 from sdgraph.graph.building import builder
 from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import as_variable, cast, promoted
@@ -23,7 +23,7 @@ from sdgraph.ops.creation import iota
 from sdgraph.ops.exponential import sigmoid, tanh
 from sdgraph.ops.nn.linear import linear
 from sdgraph.ops.slicing import slice_axis
-from sdgraph.ops.views import expand_dims, moveaxis, reshape
+from sdgraph.ops.views import expand_dims, expect_shape, moveaxis, reshape
 
 __all__ = ["gru", "lstm"]
 
@@ -48,9 +48,7 @@ class _Recurrence:
         """An operand in the dtype of the input. None stands for zeros."""
         if operand is None:
             return self.x.graph.literal(0, self.x.dtype, shape)
-        variable = cast(promoted(self.x, operand)[1], self.x.dtype)
-        require_shape(variable.shape, shape, what)
-        return variable if variable.shape == shape else reshape(variable, shape)
+        return expect_shape(cast(promoted(self.x, operand)[1], self.x.dtype), shape, what)
 
     def bias(self, operand: Operand | None, what: str) -> Variable:
         return self.exactly(operand, (self.width,), what)
@@ -79,9 +77,8 @@ class _Recurrence:
             new, moves = cell(row[0], old), row[1]
             if moves is None:
                 return new, new[0]
-            return [where(moves, *pair) for pair in zip(new, old, strict=True)], where(
-                moves, new[0], 0
-            )
+            kept = [where(moves, *pair) for pair in zip(new, old, strict=True)]
+            return kept, where(moves, new[0], 0)
 
         last, outputs = scan(step, state, (projected, active), reverse=reverse)
         return moveaxis(outputs, 0, 1), last
@@ -90,7 +87,7 @@ class _Recurrence:
         """Whether each step is within its row's length, as `(time, batch, 1)`."""
         lengths = as_variable(operand, self.x.graph)
         require_dtype(lengths.dtype, INTEGERS, "the lengths' dtype")
-        require_shape(lengths.shape, (batch,), "the lengths")
+        lengths = expect_shape(lengths, (batch,), "the lengths")
         lengths = reshape(cast(lengths, promote(lengths.dtype, int32)), (batch, 1))
         check = Check(CheckConfig(f"a recurrent layer's length is outside [0, {time}]"))
         lengths = check.single(lengths, (lengths >= 0) & (lengths <= time))

@@ -107,6 +107,13 @@ def test_a_refused_call_adds_nothing(g):
     assert not g.nodes
 
 
+TWO_WEIGHTS = sd.nn.AttentionConfig(1, 2, 1, 1, q_proj_size=1)
+
+
+def transposed_by_mistake(x):
+    return sd.custom_gradient(lambda x: x, lambda inputs, outputs, gs: [gs[0].T], x)
+
+
 @pytest.mark.parametrize(
     ("call", "first", "second"),
     [
@@ -119,6 +126,15 @@ def test_a_refused_call_adds_nothing(g):
         (lambda x, y: sd.segment_sum(x, y.astype("int32"), 1), (2, 3), (3, 2)),
         (lambda x, y: x.at[y > 0].set(1), (2, 3), (1, 3)),
         (lambda x, y: x[-3], (2, 3), (1, 1)),
+        (lambda x, y: sd.cond(sd.sum(x) > 0, lambda: x, lambda: y), (2, 3), (3, 2)),
+        (lambda x, y: sd.scan(lambda c, _: (y, None), x, None, length=1)[0], (2, 3), (3, 2)),
+        (lambda x, y: sd.grad(2 * x, x, cotangent=y), (2, 3), (3, 2)),
+        (lambda x, y: sd.jvp(2 * x, x, y), (2, 3), (3, 2)),
+        (lambda x, y: sd.grad(sd.sum(transposed_by_mistake(x)), x), (2, 3), (1, 1)),
+        (lambda x, y: sd.nn.layer_norm(x, y, axis=(0, 1)), (2, 3), (3, 2)),
+        (lambda x, y: sd.nn.linear(x, y, [1.0]), (2, 3), (3, 2)),
+        (lambda x, y: sd.layers.gru(x.reshape(-1, 1, 1), 3, state=y)[1], (2, 1), (3, 2)),
+        (lambda x, y: TWO_WEIGHTS.split_weights(sd.ravel(x))["wq"], (1, 3), (1, 1)),
     ],
 )
 def test_symbolic_sizes_are_held_against_the_feeds(g, call, first, second):
