@@ -92,8 +92,7 @@ class _Selection:
         if config.shape == x.shape and all(step == 1 for step in config.steps):
             return changed
         spread = Spread(SpreadConfig(config.starts, config.steps, x.shape))
-        inside = spread.single(x.graph.literal(True, bool_, config.shape))
-        return where(inside, spread.single(changed), x)
+        return where(spread.covered(changed), spread.single(changed), x)
 
     def _places(self) -> range:
         return range(self.place, self.place + len(self.arrays))

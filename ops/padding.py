@@ -5,16 +5,17 @@ from typing import Any, Literal
 
 import numpy as np
 
+from sdgraph.autodiff import pull_through
 from sdgraph.base import dims
 from sdgraph.base.dims import Size
-from sdgraph.base.dtypes import bool_
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import as_size, require_at_least, require_rank
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
-from sdgraph.graph.op import Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import as_variable, literal_of
 from sdgraph.graph.variable import Operand, Variable
+from sdgraph.ops import reductions
 from sdgraph.ops.arithmetic import clip, minimum
 from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
@@ -56,14 +57,24 @@ class Pad(Op):
                 x = gather_axis(x, axis, _sources(offsets, size, mode))
         return [x]
 
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        if self.config.mode != "constant":
+            return pull_through(self.expand, inputs, cotangents)
+        # Not through the expansion, which no longer reads a fill that is a literal.
+        x, spread = inputs[0], Spread(self._placement(inputs[0]))
+        by_fill = reductions.sum(where(spread.covered(x), 0, cotangents[0]))
+        return [*spread.gradient([x], outputs, cotangents), by_fill]
+
     def _constant(self, x: Variable, fill: Variable) -> Variable:
-        widths, known = self.config.widths, literal_of(fill)
+        if (known := literal_of(fill)) is not None:
+            return Spread(self._placement(x).replace(fill=known)).single(x)
+        spread = Spread(self._placement(x))
+        return where(spread.covered(x), spread.single(x), fill)
+
+    def _placement(self, x: Variable) -> SpreadConfig:
+        widths = self.config.widths
         shape = tuple(sum(pair) + size for pair, size in zip(widths, x.shape, strict=True))
-        config = SpreadConfig(tuple(before for before, _ in widths), (1,) * x.ndim, shape)
-        if known is not None:
-            return Spread(config.replace(fill=known)).single(x)
-        inside = Spread(config).single(x.graph.literal(True, bool_, x.shape))
-        return where(inside, Spread(config).single(x), fill)
+        return SpreadConfig(tuple(before for before, _ in widths), (1,) * x.ndim, shape)
 
 
 def _sources(offsets: Variable, size: Size, mode: PadMode) -> Variable:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sdgraph.base.dims import Size, minimum
-from sdgraph.base.dtypes import Array, DType, to_array
+from sdgraph.base.dtypes import Array, DType, bool_, to_array
 from sdgraph.base.shapes import ArrayType, Shape, require_at_least, require_rank, static
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import IndexMapOp
@@ -119,6 +119,10 @@ class Spread(IndexMapOp):
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         config = SliceConfig(self.config.starts, self.config.steps, inputs[0].shape)
         return Slice(config).apply(*cotangents)
+
+    def covered(self, x: Variable) -> Variable:
+        """Which elements of the output come from `x`. The op's `fill` must be 0."""
+        return self.single(x.graph.literal(True, bool_, x.shape))
 
 
 def slice_axis(x: Variable, axis: int, start: Size, count: Size, step: int = 1) -> Variable:

@@ -15,7 +15,7 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.inference import expand_node
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Gradients, Variables
-from sdgraph.graph.operands import as_variables, cast, graph_of, is_scalar
+from sdgraph.graph.operands import as_variables, cast, graph_of, is_scalar, literal_of
 from sdgraph.graph.tape import recording
 from sdgraph.graph.variable import Node, Operand, Variable, call
 from sdgraph.graph.walk import Structure, needed_nodes
@@ -99,6 +99,14 @@ def pull_through(
 def zeros_like(x: Variable) -> Variable:
     """A literal zero with the type of `x`."""
     return x.graph.literal(0, x.dtype, x.shape)
+
+
+def is_absent(cotangent: Variable) -> bool:
+    """Whether a rule was given `cotangent` for an output that has none, and may skip its work.
+
+    A user's own zeros do not count, since they may be differentiated for afterwards.
+    """
+    return literal_of(cotangent) == 0 and cotangent is zeros_like(cotangent)
 
 
 def _seed(y: Variable, cotangent: "Operand | None") -> Variable:

@@ -57,3 +57,24 @@ def test_a_gradient_has_its_inputs_dtype(g):
     dx = sd.grad(sd.sum(x * np.float32([3, 4])), x)
     assert_close(sd.run(dx), [3, 4])
     assert dx.dtype == "float16"
+
+
+@pytest.mark.parametrize(
+    "triple",
+    [
+        lambda x: sd.recompute(lambda x: 3 * x, x),
+        lambda x: sd.cond(x[0] > 0, lambda: 3 * x, lambda: x),
+        lambda x: sd.scan(lambda _, row: (None, 3 * row), None, x)[1],
+    ],
+)
+def test_a_cotangent_of_zeros_can_itself_be_differentiated_for(g, triple):
+    x = g.parameter("x", value=[1.0, 2.0])
+    zeros = sd.zeros_like(x)
+    pulled = sd.grad(x + triple(x), x, cotangent=zeros)
+    assert sd.run(sd.grad(sd.sum(pulled), zeros), device="numpy").tolist() == [4, 4]
+
+
+def test_a_literal_that_fills_a_pad_has_a_gradient(g):
+    fill = sd.zeros((), graph=g)
+    total = sd.sum(sd.pad(g.constant([1.0, 2.0]), 1, constant_values=fill)) + fill
+    assert sd.run(sd.grad(total, fill), device="numpy") == 3

@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sdgraph.autodiff import pull_through, zeros_like
+from sdgraph.autodiff import is_absent, pull_through, zeros_like
 from sdgraph.base.dtypes import DType, bool_, require_dtype
 from sdgraph.base.errors import DTypeError
 from sdgraph.base.shapes import Shape, require_shape
 from sdgraph.graph.building import core
 from sdgraph.graph.config import Config
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
-from sdgraph.graph.operands import literal_of
 from sdgraph.graph.subgraph import Subgraph, trace
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.comparison import where
@@ -63,7 +62,7 @@ class Cond(Op):
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         flag, *operands = inputs
-        seeds = [None if literal_of(seed) == 0 else seed for seed in cotangents]
+        seeds = [None if is_absent(seed) else seed for seed in cotangents]
         floats = [n for n, x in enumerate(operands) if x.dtype.kind == "f"]
         reached: set[int] = set()
 

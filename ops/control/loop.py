@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from sdgraph.autodiff import pull_through, zeros_like
+from sdgraph.autodiff import is_absent, pull_through, zeros_like
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import DType, accumulator, bool_, int32
 from sdgraph.base.errors import GradientError, ShapeError
@@ -23,7 +23,7 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import LoopOp
 from sdgraph.graph.op import Gradients, Variables, register_op
-from sdgraph.graph.operands import cast, literal_of
+from sdgraph.graph.operands import cast
 from sdgraph.graph.subgraph import Subgraph, trace
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.creation import iota
@@ -174,7 +174,7 @@ class _Backward:
         self.stacked = {
             n: cotangent
             for n, cotangent in enumerate(cotangents[1:])
-            if n >= count and cotangent.dtype.kind == "f" and literal_of(cotangent) != 0
+            if n >= count and cotangent.dtype.kind == "f" and not is_absent(cotangent)
         }
         floats = [n for n, x in enumerate(inputs) if n >= count and x.dtype.kind == "f"]
         self.rows = [n for n in floats if n < count + len(self.scanned)]

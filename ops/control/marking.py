@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sdgraph.autodiff import pull_through
+from sdgraph.autodiff import is_absent, pull_through
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import GradientError
 from sdgraph.base.shapes import Shape
@@ -12,7 +12,7 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import IndexMapOp
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
-from sdgraph.graph.operands import as_variables, literal_of
+from sdgraph.graph.operands import as_variables
 from sdgraph.graph.subgraph import Subgraph, trace
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.index import Index
@@ -54,7 +54,7 @@ class Recompute(Op):
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         # The copy is not merged with the forward pass, and runs where it stands: in the backward.
-        seeds = [None if literal_of(seed) == 0 else seed for seed in cotangents]
+        seeds = [None if is_absent(seed) else seed for seed in cotangents]
         return pull_through(self.config.body, [Distinct().single(x) for x in inputs], seeds)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from sdgraph.autodiff import zeros_like
+from sdgraph.autodiff import is_absent, zeros_like
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import FLOATS, DType, common_dtype, require_dtype
 from sdgraph.base.shapes import (
@@ -22,7 +22,7 @@ from sdgraph.base.shapes import (
 )
 from sdgraph.graph.building import builder
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
-from sdgraph.graph.operands import literal_of, promoted
+from sdgraph.graph.operands import promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.nn.convolution_config import Conv2DConfig, ConvConfig, ConvTransposeConfig
 from sdgraph.ops.nn.convolution_forms import Forms, Transposed, choose_forms
@@ -159,8 +159,7 @@ class ConvolutionBp(_Convolving):
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         (x, w, *b, g), (ddx, ddw, *ddb) = inputs, cotangents
         forward = self.forward(self.config)
-        # An unused output's cotangent is a literal zero, which is not worth convolving.
-        by_image, by_weights = literal_of(ddx) != 0, literal_of(ddw) != 0
+        by_image, by_weights = not is_absent(ddx), not is_absent(ddw)
         dg = forward.single(ddx, w, *ddb) if by_image or not by_weights else None
         if by_weights:
             dg = forward.single(x, ddw, *ddb) if dg is None else dg + forward.single(x, ddw)
