@@ -67,6 +67,7 @@ class Cond(Op):
         reached: set[int] = set()
 
         def pull(branch: Subgraph) -> Variables:
+            branch.require_same_draws(outputs[0])
             found = pull_through(branch, operands, seeds)
             reached.update(n for n in floats if found[n] is not None)
             return [zeros_like(operands[n]) if (x := found[n]) is None else x for n in floats]

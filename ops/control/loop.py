@@ -25,6 +25,7 @@ from sdgraph.graph.kinds import LoopOp
 from sdgraph.graph.op import Gradients, Variables, register_op
 from sdgraph.graph.operands import cast
 from sdgraph.graph.subgraph import Subgraph, trace
+from sdgraph.graph.tape import recording_of
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.creation import iota
 from sdgraph.ops.gather import GatherRows
@@ -127,6 +128,7 @@ class Loop(LoopOp):
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         if self.steps is None:
             raise GradientError("a while_loop has a gradient only if it has max_steps")
+        self.config.body.require_same_draws(outputs[0])
         return _Backward(self, inputs, outputs, cotangents).gradients()
 
     def _split(
@@ -137,17 +139,24 @@ class Loop(LoopOp):
 
 
 def add_loop(
-    graph: Graph, step: Step, carried: Variables, scanned: Variables = (), **settings: Any
+    graph: Graph,
+    step: Step,
+    carried: Variables,
+    scanned: Variables = (),
+    *,
+    indexed: bool = True,
+    **settings: Any,
 ) -> tuple[Variables, Variables]:
     """Add a loop with the settings of `LoopConfig`. Gives the final values and the stacked rows."""
     count = len(carried)
 
     def body(*inputs: Variable) -> Variables:
+        recording_of(graph).tape.redraws = indexed
         new, rows = step(inputs[:count], inputs[count:])
         return [*new, *rows]
 
     traced = trace(graph, body, [*carried, *(ArrayType(x.shape[1:], x.dtype) for x in scanned)])
-    loop = Loop(LoopConfig(traced.subgraph(), count, len(scanned), **settings))
+    loop = Loop(LoopConfig(traced.subgraph(), count, len(scanned), indexed=indexed, **settings))
     outputs = graph.add_node(loop, [*carried, *scanned, *traced.captured]).outputs[1:]
     return outputs[:count], outputs[count : len(traced.outputs)]
 

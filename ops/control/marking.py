@@ -53,6 +53,7 @@ class Recompute(Op):
         return self.config.body(*inputs)
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        self.config.body.require_same_draws(outputs[0])
         # The copy is not merged with the forward pass, and runs where it stands: in the backward.
         seeds = [None if is_absent(seed) else seed for seed in cotangents]
         return pull_through(self.config.body, [Distinct().single(x) for x in inputs], seeds)

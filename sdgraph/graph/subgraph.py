@@ -13,12 +13,12 @@ from typing import Any, ClassVar
 
 from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import DType, as_dtype
-from sdgraph.base.errors import ConfigError, DTypeError, GraphError
+from sdgraph.base.errors import ConfigError, DTypeError, GraphError, UnsupportedError
 from sdgraph.base.shapes import ArrayType, Shape, defer, require_shape
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import OPS, Variables
 from sdgraph.graph.properties import Tagged, conform, decode, encode
-from sdgraph.graph.tape import Tape, new_tape, recording
+from sdgraph.graph.tape import Tape, new_tape, recording, recording_of
 from sdgraph.graph.variable import PHASES, Node, Variable
 from sdgraph.graph.walk import copy_nodes, needed_nodes
 
@@ -55,6 +55,26 @@ class Subgraph(Tagged):
         mapping = dict(zip(self.inputs, inputs, strict=True))
         copy_nodes(self.nodes, mapping)
         return [mapping[output] for output in self.outputs]
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether it draws random numbers, at any depth."""
+        settings = (value for node in self.nodes for value in node.op.config.fields().values())
+        return any(node.stream is not None for node in self.nodes) or any(
+            isinstance(value, Subgraph) and value.is_random for value in settings
+        )
+
+    def require_same_draws(self, result: Variable) -> None:
+        """Raise unless a copy made now would draw what it drew for `result`, as a gradient's must."""
+        tape: Tape | None = recording_of(self.graph).tape
+        while tape is not None and tape is not result.tape:
+            if tape.redraws and self.is_random:
+                raise UnsupportedError(
+                    f"{result} is random and was built outside the loop that differentiates it, "
+                    "whose steps would each draw other numbers; take the gradient outside the "
+                    "loop, or build it inside"
+                )
+            tape = tape.parent
 
     def output_dtypes(self, dtypes: Sequence[DType]) -> list[DType]:
         """The outputs' dtypes, after checking those of the inputs."""

@@ -30,6 +30,8 @@ class Tape:
     nodes: dict[Node, None] = field(default_factory=dict)
     #: The nodes that a repeated request returns again: literals, and those of gradients.
     shared: dict[Hashable, Node] = field(default_factory=dict)
+    #: Whether these are the nodes of a loop whose steps draw different random numbers.
+    redraws: bool = False
 
     def sees(self, variable: Variable) -> bool:
         """Whether a node on this tape may take `variable` as an input."""

@@ -90,6 +90,29 @@ def test_the_backward_pass_sees_each_steps_dropout_mask(any_device, g, looping):
     assert 0.1 < np.mean(value == 4) < 0.4  # one mask used twice would keep half
 
 
+@pytest.mark.parametrize(
+    "hold",
+    [
+        sd.recompute,
+        lambda f, x: sd.cond(x[0] > 0, f, sd.negative, x),
+        lambda f, x: sd.scan(lambda h, _: (sd.recompute(f, h), None), x, None, length=1)[0],
+    ],
+)
+def test_a_loop_does_not_differentiate_outer_dropout_with_masks_of_its_own(g, hold):
+    x = g.parameter("x", value=np.ones(8))
+    dropped, plain = hold(sd.nn.dropout, x), hold(sd.tanh, x)
+
+    def pull_rows(y):
+        rows = sd.eye(8, graph=g)
+        return sd.scan(lambda _, row: (None, sd.grad(y, x, cotangent=row)), None, rows)[1]
+
+    assert pull_rows(plain).shape == (8, 8)
+    with pytest.raises(sd.UnsupportedError, match="outside the loop"):
+        pull_rows(dropped)
+    value, slopes = sd.run([dropped, sd.jacobian(dropped, x)], device="numpy", training=True)
+    np.testing.assert_array_equal(slopes, np.diag(value))
+
+
 def test_a_body_may_take_gradients(any_device, g):
     target = g.placeholder("target", (2,))
 
