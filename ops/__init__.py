@@ -1,6 +1,7 @@
 """The array functions, one file for each family. A file's `__all__` is what it adds to `sd`."""
 
 from sdgraph.base.exports import star_exports
+from sdgraph.ops import indexing  # noqa: F401  (gives variables `[]` and `.at`)
 from sdgraph.ops.aliases import *
 from sdgraph.ops.arithmetic import *
 from sdgraph.ops.bitwise import *
@@ -12,7 +13,6 @@ from sdgraph.ops.cumulative import *
 from sdgraph.ops.data_types import *
 from sdgraph.ops.exponential import *
 from sdgraph.ops.floats import *
-from sdgraph.ops.indexing import *
 from sdgraph.ops.joining import *
 from sdgraph.ops.lookups import *
 from sdgraph.ops.manipulation import *

@@ -6,7 +6,8 @@ arrays are merged into one, and their indices into one array of positions.
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from itertools import pairwise
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -23,8 +24,6 @@ from sdgraph.ops.gather import Mode, gather_axis, scatter_axis
 from sdgraph.ops.lookups import as_update
 from sdgraph.ops.slicing import Slice, SliceConfig, Spread, SpreadConfig
 from sdgraph.ops.views import broadcast_to, expect_shape, moveaxis, reshape
-
-__all__: list[str] = []
 
 _COMBINE: dict[Mode, Callable[[Variable, Variable], Variable]] = {
     "set": lambda old, new: new,
@@ -50,13 +49,12 @@ class _Selection:
         shape: list[Size] = []
         items = _items(key, x)
         looked_up = [n for n, item in enumerate(items) if _is_array(item) or _is_size(item)]
-        self.place = 0
+        side_by_side = all(after == before + 1 for before, after in pairwise(looked_up))
+        self.place = 0  # where NumPy puts look-ups that something separates
         for number, item in enumerate(items):
             if item is ...:
                 continue
-            if looked_up == list(
-                range(number, number + len(looked_up))
-            ):  # else NumPy puts it first
+            if side_by_side and looked_up[:1] == [number]:
                 self.place = len(shape)
             if item is None:
                 shape.append(1)
@@ -117,20 +115,17 @@ def getitem(x: Variable, key: Any) -> Variable:
     return _Selection(x, key).read()
 
 
-class At:
-    """What `x.at` and `x.at[key]` give. Each method returns a changed copy of `x`.
+class Place:
+    """What `x.at[key]` gives. Each method returns a changed copy of `x`.
 
     The values broadcast to the shape of `x[key]`, and every repeat of an index takes effect.
     """
 
-    def __init__(self, x: Variable, key: Any = ...) -> None:
+    def __init__(self, x: Variable, key: Any) -> None:
         self._x, self._key = x, key
 
-    def __getitem__(self, key: Any) -> "At":
-        return At(self._x, key)
-
-    def __iter__(self) -> Any:
-        raise ShapeError("x.at takes a key, as in x.at[key].set(values)")
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise ShapeError("x.at takes one key: write x.at[i, j], not x.at[i][j]")
 
     def set(self, values: Operand) -> Variable:
         """`x` with `values` in place of `x[key]`. Where an index repeats, the last value stays."""
@@ -159,6 +154,19 @@ class At:
             mask = expect_shape(key, x.shape[: key.ndim], "the mask")
             mask = reshape(mask, mask.shape + (1,) * (x.ndim - key.ndim))
             return where(mask, _COMBINE[mode](x, broadcast_to(values, x.shape)), x)
+
+
+class At:
+    """What `x.at` gives: it waits for a key."""
+
+    def __init__(self, x: Variable) -> None:
+        self._x = x
+
+    def __getitem__(self, key: Any) -> Place:
+        return Place(self._x, key)
+
+    def __iter__(self) -> NoReturn:
+        raise ShapeError("x.at takes a key, as in x.at[key].set(values)")
 
 
 @core

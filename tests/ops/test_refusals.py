@@ -18,6 +18,7 @@ AT_ONCE = {
         (lambda x, i: x[1.0], "an index must be"),
         (lambda x, i: x[True], "an index must be"),
         (lambda x, i: x[::0], "step"),
+        (lambda x, i: x.at[0][1].set(9), "one key"),
         (lambda x, i: x[[True, False, True]], "mask"),
         (lambda x, i: x[[0, 1], i], "broadcast"),
         (lambda x, i: x.at[0].set(x), "broadcast"),
