@@ -6,11 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from sdgraph.base.dtypes import Array, DType, as_dtype, bool_, float16, int32, int64, uint8
+from sdgraph.base.dtypes import (
+    Array,
+    DType,
+    accumulator,
+    as_dtype,
+    bool_,
+    float16,
+    int32,
+    int64,
+    uint8,
+)
 from sdgraph.graph.building import builder, core
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.library import define
 from sdgraph.kernels.scalars import Expr, wgsl_type
@@ -120,3 +131,9 @@ def astype(x: Operand, dtype: DTypeLike, /, *, copy: bool = True) -> Variable:
 def stop_gradient(x: Operand, /) -> Variable:
     """The value of `x`, through which no gradient passes."""
     return StopGradient().single(x)
+
+
+def widened(x: Variable) -> Variable:
+    """`x` as a float of at least 32 bits."""
+    (x,) = promoted(x, floating=True)
+    return cast(x, accumulator(x.dtype))

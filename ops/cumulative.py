@@ -14,7 +14,6 @@ from sdgraph.base.dtypes import (
     FLOATS,
     Array,
     DType,
-    accumulator,
     as_dtype,
     common_dtype,
     int32,
@@ -33,6 +32,7 @@ from sdgraph.kernels.kernel import Kernel
 from sdgraph.kernels.scalars import Formula
 from sdgraph.kernels.values import Tensor, Value
 from sdgraph.ops.arithmetic import ADD, MULTIPLY
+from sdgraph.ops.casting import widened
 from sdgraph.ops.manipulation import flip
 from sdgraph.ops.padding import pad
 from sdgraph.ops.reductions import Reduce, reduce_config
@@ -120,7 +120,7 @@ class Prod(Reduce):
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         (x,), (kept, reduced) = inputs, self.config.split(inputs[0].shape)
         last = range(len(kept), x.ndim)
-        moved = moveaxis(cast(x, accumulator(x.dtype)), reduced, last)
+        moved = moveaxis(widened(x), reduced, last)
         lines = reshape(moved, (outputs[0].size, self.config.count(x.shape), 1))
         before, after = (RunningProduct().single(_delayed(y, 1)) for y in (lines, flip(lines, 1)))
         others = moveaxis(reshape(before * flip(after, 1), moved.shape), last, reduced)

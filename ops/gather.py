@@ -31,6 +31,7 @@ from sdgraph.kernels.scalars import Expr, Formula
 from sdgraph.kernels.scatter import Scatter
 from sdgraph.kernels.values import Tensor, Value
 from sdgraph.ops.arithmetic import ADD, MAXIMUM, MINIMUM
+from sdgraph.ops.casting import widened
 from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota, zeros_like
 from sdgraph.ops.reductions import attains
@@ -126,7 +127,8 @@ class ScatterRows(AnchorOp):
             last = scatter_rows(never, positions, broadcast_to(turns, (*positions.shape, 1)), "max")
             return [where(last < 0, g, 0), None, where(gather(last) == turns, gather(g), 0)]
         kept, chosen = attains(base, result), attains(updates, gather(result))
-        share = g / scatter_rows(cast(kept, int32), positions, cast(chosen, int32), "add")
+        ties = scatter_rows(cast(kept, int32), positions, cast(chosen, int32), "add")
+        share = widened(g) / ties
         return [where(kept, share, 0), None, where(chosen, gather(share), 0)]
 
 

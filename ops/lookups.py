@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sdgraph.base.dims import Size
-from sdgraph.base.dtypes import DType, accumulator, int32, promote
+from sdgraph.base.dtypes import DType, int32, promote
 from sdgraph.base.errors import DTypeError, ShapeError
 from sdgraph.base.shapes import Shape, as_axis, as_size, broadcast_shapes, require_rank, size_of
 from sdgraph.graph.building import builder
@@ -17,6 +17,7 @@ from sdgraph.graph.op import Op, Variables, register_op
 from sdgraph.graph.operands import as_variable, as_variables, cast, graph_of, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.arithmetic import maximum
+from sdgraph.ops.casting import widened
 from sdgraph.ops.checks import as_indices, checked_classes, checked_positions
 from sdgraph.ops.creation import ones_like
 from sdgraph.ops.gather import (
@@ -145,7 +146,7 @@ def segment_mean(data: Operand, segment_ids: Operand, /, num_segments: Size) -> 
     """Like `segment_sum`, for the mean. An id that no row has gives 0."""
     data, segment_ids = as_variables(data, segment_ids)
     (data,) = promoted(data, floating=True)
-    totals = segment_sum(cast(data, accumulator(data.dtype)), segment_ids, num_segments)
+    totals = segment_sum(widened(data), segment_ids, num_segments)
     counts = segment_sum(ones_like(segment_ids, dtype=int32), segment_ids, num_segments)
     counts = reshape(maximum(counts, 1), counts.shape + (1,) * (totals.ndim - 1))
     return cast(totals / counts, data.dtype)

@@ -16,12 +16,12 @@ from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import as_variables
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.arithmetic import abs, maximum, square
+from sdgraph.ops.casting import widened
 from sdgraph.ops.comparison import where
 from sdgraph.ops.exponential import exp, log, log1p, rsqrt
 from sdgraph.ops.nn.activations import hardtanh, logsigmoid, relu
 from sdgraph.ops.nn.class_losses import cross_entropy, nll_loss
 from sdgraph.ops.nn.loss_base import Loss, LossConfig, Reduction, paired, weigh
-from sdgraph.ops.nn.normalization import widened
 from sdgraph.ops.reductions import sum
 
 __all__ = [

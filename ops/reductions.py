@@ -11,7 +11,6 @@ from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import (
     Array,
     DType,
-    accumulator,
     as_dtype,
     bool_,
     int32,
@@ -28,6 +27,7 @@ from sdgraph.kernels.rows import Reduction
 from sdgraph.kernels.scalars import Formula
 from sdgraph.kernels.values import Result, Value
 from sdgraph.ops.arithmetic import ADD, MAXIMUM, MINIMUM
+from sdgraph.ops.casting import widened
 from sdgraph.ops.comparison import isnan, where
 from sdgraph.ops.creation import iota
 from sdgraph.ops.views import broadcast_to, reshape
@@ -135,7 +135,7 @@ class Extreme(Reduce):
         (x,) = inputs
         chosen = attains(x, self.restore(outputs[0], x))
         ties = sum(chosen, axis=self.config.axes, keepdims=True)
-        return [where(chosen, self.restore(cotangents[0], x) / ties, 0)]
+        return [where(chosen, widened(self.restore(cotangents[0], x)) / ties, 0)]
 
 
 @register_op("max")
@@ -168,7 +168,7 @@ class Mean(Op):
 
     def expand(self, x: Variable) -> Variables:
         (x,) = promoted(x, floating=True)
-        total = Sum(self.config).single(cast(x, accumulator(x.dtype)))
+        total = Sum(self.config).single(widened(x))
         return [cast(total / self.config.count(x.shape), x.dtype)]
 
 

@@ -3,14 +3,14 @@
 import math
 from numbers import Real
 
-from sdgraph.base.dtypes import DType, accumulator, bool_
+from sdgraph.base.dtypes import DType, bool_
 from sdgraph.base.errors import ConfigError
 from sdgraph.base.shapes import Axes
 from sdgraph.graph.building import builder
 from sdgraph.graph.operands import as_variable, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.arithmetic import abs, maximum, square
-from sdgraph.ops.casting import stop_gradient
+from sdgraph.ops.casting import stop_gradient, widened
 from sdgraph.ops.comparison import isfinite, where
 from sdgraph.ops.exponential import exp, log, sqrt
 from sdgraph.ops.reductions import Supremum, mean, min, reduce_config, sum
@@ -99,7 +99,7 @@ def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -
 def _widened(x: Operand) -> tuple[Variable, DType]:
     """`x` as the floats to compute in, and the dtype of the result."""
     (x,) = promoted(x, floating=True)
-    return cast(x, accumulator(x.dtype)), x.dtype
+    return widened(x), x.dtype
 
 
 def _root(x: Variable, degree: float) -> Variable:

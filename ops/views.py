@@ -24,7 +24,7 @@ from sdgraph.graph.building import builder, core
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import IndexMapOp
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
-from sdgraph.graph.operands import as_variable, graph_of
+from sdgraph.graph.operands import as_variable, as_variables, graph_of
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.index import (
     Index,
@@ -175,6 +175,13 @@ def along_axis(x: Operand, axis: int | None) -> tuple[Variable, int]:
     """`x` and `axis`, counted from the front. With None, the flattened `x` and its only axis."""
     x = as_variable(x)
     return (ravel(x), 0) if axis is None else (x, as_axis(axis, x.ndim))
+
+
+def aligned_with(x: Variable, axes: Sequence[int], operand: Operand, what: str) -> Variable:
+    """An operand that has the sizes of `axes`, shaped to broadcast against `x`."""
+    sizes = tuple(x.shape[axis] for axis in axes)
+    variable = expect_shape(as_variables(x, operand)[1], sizes, what)
+    return reshape(variable, [n if axis in axes else 1 for axis, n in enumerate(x.shape)])
 
 
 def with_size(shape: Shape, axis: int, size: Size) -> Shape:

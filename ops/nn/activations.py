@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
-from sdgraph.base.dtypes import FLOATS, accumulator
+from sdgraph.base.dtypes import FLOATS
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import as_axis, require_equal
 from sdgraph.graph.building import builder
@@ -21,12 +21,12 @@ from sdgraph.graph.op import Op, Variables, register_op
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.arithmetic import abs
+from sdgraph.ops.casting import widened
 from sdgraph.ops.comparison import where
 from sdgraph.ops.exponential import expm1, sigmoid, tanh
 from sdgraph.ops.formulas import unary
-from sdgraph.ops.nn.normalization import along
 from sdgraph.ops.slicing import slice_axis
-from sdgraph.ops.views import reshape
+from sdgraph.ops.views import aligned_with, reshape
 
 __all__ = [
     "celu",
@@ -77,7 +77,7 @@ def activation(
             return promoted(*inputs, floating=True)
 
         def expand(self, x: Variable) -> Variables:
-            return [cast(compute(cast(x, accumulator(x.dtype)), **self.config.fields()), x.dtype)]
+            return [cast(compute(widened(x), **self.config.fields()), x.dtype)]
 
     Activation.__name__ = Activation.__qualname__ = title
     register_op(name)(Activation)
@@ -228,6 +228,8 @@ def prelu(x: Operand, weight: Operand, *, axis: int = -1) -> Variable:
         raise ShapeError(f"the weight must be a scalar or a vector, got shape {weight.shape}")
     shared = weight.size == 1
     slope = (
-        reshape(weight, ()) if shared else along(x, [as_axis(axis, x.ndim)], weight, "the weight")
+        reshape(weight, ())
+        if shared
+        else aligned_with(x, [as_axis(axis, x.ndim)], weight, "the weight")
     )
     return where(x > 0, x, slope * where(x > 0, 0, x))

@@ -10,11 +10,11 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.op import Variables, register_op
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Operand, Variable
+from sdgraph.ops.casting import widened
 from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
 from sdgraph.ops.lookups import take
 from sdgraph.ops.nn.loss_base import Loss, LossConfig, Reduction, paired, weigh
-from sdgraph.ops.nn.normalization import widened
 from sdgraph.ops.nn.softmax import log_softmax
 from sdgraph.ops.reductions import sum
 from sdgraph.ops.views import expand_dims, moveaxis

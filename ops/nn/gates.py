@@ -15,10 +15,10 @@ from sdgraph.base.errors import ConfigError
 from sdgraph.graph.building import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.library import define
+from sdgraph.ops.casting import widened
 from sdgraph.ops.exponential import exp, sigmoid
 from sdgraph.ops.formulas import Unary, float_function
 from sdgraph.ops.nn.activations import hardtanh
-from sdgraph.ops.nn.normalization import widened
 
 __all__ = ["gelu", "silu"]
 

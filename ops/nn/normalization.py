@@ -16,33 +16,21 @@ from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import as_variable, as_variables, cast, literal_of, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.arithmetic import square
+from sdgraph.ops.casting import widened
 from sdgraph.ops.comparison import where
 from sdgraph.ops.exponential import rsqrt
 from sdgraph.ops.reductions import mean, sum
-from sdgraph.ops.views import expect_shape, reshape
+from sdgraph.ops.views import aligned_with, reshape
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
-
-
-def widened(x: Variable) -> Variable:
-    """`x` as a float of at least 32 bits."""
-    (x,) = promoted(x, floating=True)
-    return cast(x, accumulator(x.dtype))
-
-
-def along(x: Variable, axes: Sequence[int], operand: Operand, what: str) -> Variable:
-    """An operand that has the sizes of `axes`, shaped to broadcast against `x`."""
-    sizes = tuple(x.shape[axis] for axis in axes)
-    variable = expect_shape(as_variables(x, operand)[1], sizes, what)
-    return reshape(variable, [n if axis in axes else 1 for axis, n in enumerate(x.shape)])
 
 
 def scale_and_shift(
     x: Variable, axes: Sequence[int], weight: Operand | None, bias: Operand | None
 ) -> Variable:
     """`x * weight + bias`, where both have the sizes of `axes`, and either may be None."""
-    scaled = x if weight is None else x * along(x, axes, weight, "the weight")
-    return scaled if bias is None else scaled + along(x, axes, bias, "the bias")
+    scaled = x if weight is None else x * aligned_with(x, axes, weight, "the weight")
+    return scaled if bias is None else scaled + aligned_with(x, axes, bias, "the bias")
 
 
 @dataclass(frozen=True)
@@ -255,7 +243,9 @@ def batch_norm(
 
     def channels(operand: Operand | None, default: int, what: str) -> Variable:
         return (
-            graph.literal(default, x.dtype) if operand is None else along(x, [axis], operand, what)
+            graph.literal(default, x.dtype)
+            if operand is None
+            else aligned_with(x, [axis], operand, what)
         )
 
     op = BatchNorm(config)

@@ -19,11 +19,11 @@ from sdgraph.graph.op import Op, Variables, register_op
 from sdgraph.graph.operands import as_variable, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.arithmetic import maximum, minimum
+from sdgraph.ops.casting import widened
 from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
 from sdgraph.ops.lookups import take
-from sdgraph.ops.nn.normalization import along, widened
-from sdgraph.ops.views import broadcast_to, expand_dims, permute_dims, reshape
+from sdgraph.ops.views import aligned_with, broadcast_to, expand_dims, permute_dims, reshape
 
 __all__ = ["depth_to_space", "interpolate", "pixel_shuffle", "pixel_unshuffle", "space_to_depth"]
 
@@ -103,7 +103,7 @@ class Interpolate(Op):
         below = position // unit
         fraction = cast(position - below * unit, x.dtype) / cast(unit, x.dtype)
         a, b = take(x, below, axis=axis), take(x, minimum(below + 1, last), axis=axis)
-        fraction = along(a, [axis], fraction, "the fractions")
+        fraction = aligned_with(a, [axis], fraction, "the fractions")
         return where(fraction == 0, a, (1 - fraction) * a + fraction * where(fraction == 0, 0, b))
 
 

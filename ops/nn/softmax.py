@@ -5,11 +5,10 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.casting import stop_gradient
+from sdgraph.ops.casting import stop_gradient, widened
 from sdgraph.ops.comparison import where
 from sdgraph.ops.exponential import exp, log1p
 from sdgraph.ops.joining import AxisConfig
-from sdgraph.ops.nn.normalization import widened
 from sdgraph.ops.reductions import max, sum
 
 __all__ = ["log_softmax", "softmax", "softmin"]

@@ -4,13 +4,13 @@ from sdgraph.base.errors import ConfigError
 from sdgraph.graph.building import builder
 from sdgraph.graph.operands import as_variable, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.casting import stop_gradient
+from sdgraph.ops.casting import stop_gradient, widened
 from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
-from sdgraph.ops.nn.normalization import along, widened
 from sdgraph.ops.nn.softmax import softmax
 from sdgraph.ops.random import gumbel, uniform
 from sdgraph.ops.reductions import argmax
+from sdgraph.ops.views import aligned_with
 
 __all__ = ["gumbel_softmax", "rrelu"]
 
@@ -43,7 +43,7 @@ def gumbel_softmax(
     x = widened(logits)
     sample = softmax((x + gumbel(x.shape, dtype=x.dtype, graph=x.graph)) / tau, axis)
     if hard:
-        classes = along(x, [axis % x.ndim], iota(x.graph, x.shape[axis]), "the classes")
+        classes = aligned_with(x, [axis % x.ndim], iota(x.graph, x.shape[axis]), "the classes")
         chosen = classes == argmax(sample, axis, keepdims=True)
         sample = cast(chosen, x.dtype) + (sample - stop_gradient(sample))
     return cast(sample, logits.dtype)

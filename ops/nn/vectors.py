@@ -10,9 +10,9 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.operands import as_variables, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.arithmetic import maximum
+from sdgraph.ops.casting import widened
 from sdgraph.ops.creation import iota
 from sdgraph.ops.joining import concat, stack
-from sdgraph.ops.nn.normalization import widened
 from sdgraph.ops.reductions import sum
 from sdgraph.ops.slicing import slice_axis
 from sdgraph.ops.statistics import vector_norm

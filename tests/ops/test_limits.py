@@ -46,3 +46,12 @@ def test_extremes_reach_the_ends_of_the_floats(g, portable):
 def test_a_variance_far_from_zero_keeps_its_digits(g, portable):
     x = g.placeholder("x", (3,))
     assert sd.run(sd.var(x, correction=1), {x: [10_000, 10_001, 10_002]}, device=portable) == 1
+
+
+@pytest.mark.parametrize(
+    "greatest", [sd.max, lambda x: sd.segment_max(x, sd.zeros_like(x, dtype="int32"), 1)[0]]
+)
+def test_more_ties_than_float16_can_count_share_the_gradient(g, greatest):
+    x = g.parameter("x", value=np.zeros(70_000, np.float16))
+    shares = sd.run(sd.grad(700 * greatest(x), x), device="numpy")
+    np.testing.assert_allclose(shares, 0.01, rtol=1e-3)
