@@ -65,7 +65,7 @@ class Subgraph(Tagged):
         )
 
     def require_same_draws(self, result: Variable) -> None:
-        """Raise unless a copy made now would draw what it drew for `result`, as a gradient's must."""
+        """Raise unless a copy made now, for a gradient, would draw what it drew for `result`."""
         tape: Tape | None = recording_of(self.graph).tape
         while tape is not None and tape is not result.tape:
             if tape.redraws and self.is_random:
