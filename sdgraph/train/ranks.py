@@ -5,6 +5,7 @@ One process alone is a job of one rank, in which nothing is sent.
 
 import itertools
 import sys
+import time
 import traceback
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +21,9 @@ from sdgraph.graph.variable import Variable
 from sdgraph.ops.random_bits import RANK, set_rank
 from sdgraph.train.data import Arrays, Batch, Stream
 from sdgraph.train.measures import Sums
+
+#: Seconds for the launcher to pass on the error. On an abort, it drops what it has not yet read.
+_LAST_WORDS = 1.0
 
 
 class Ranks:
@@ -56,6 +60,7 @@ class Ranks:
 
     def _abort(self) -> None:
         print(f"sdgraph: rank {self.rank} failed, so the job ends", file=sys.stderr, flush=True)
+        time.sleep(_LAST_WORDS)
         self._comm.Abort(1)
 
     def wait(self) -> None:
