@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from sdgraph import ops
+from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import INTEGERS, Array, accumulator, float32, int32, promote, require_dtype
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import require_shape
@@ -98,7 +99,7 @@ def root_mean_squared_error(predictions: Operand, targets: Operand) -> Variable:
 
 
 def _checked_labels(
-    labels: Variable, classes: Operand, ignore_index: int | None
+    labels: Variable, classes: Size, ignore_index: int | None
 ) -> tuple[Variable, Variable | None]:
     """The labels as int32s, and which of them count, if not all do."""
     labels = cast(labels, promote(labels.dtype, int32))
@@ -127,7 +128,7 @@ def _is_binary(scores: Variable, labels: Variable) -> bool:
 
 def _predicted(
     scores: Variable, labels: Variable, threshold: float | None
-) -> tuple[Variable, Operand]:
+) -> tuple[Variable, Size]:
     """The class that is chosen for each label, and the number of classes."""
     if not _is_binary(scores, labels):
         return ops.argmax(scores, axis=-1), scores.shape[-1]
@@ -203,7 +204,7 @@ def _retrieval(
             f"{average!r} for {classes} classes"
         )
     labels, counted = _checked_labels(labels, classes, ignore_index)
-    each = iota(scores.graph, classes)  # type: ignore[arg-type]
+    each = iota(scores.graph, classes)
 
     def count(of: Variable, where: Variable | None) -> Variable:
         kept = of if where is None else ops.where(where, of, -1)

@@ -48,7 +48,8 @@ class Rows:
         arrays = [x for x in self.graph.placeholders if x in read and x.ndim]
         places = [(x, n) for x in arrays for n, size in enumerate(x.shape) if str(size) == "batch"]
         places += [(x, 0) for x in sorted(arrays, key=lambda x: isinstance(x.shape[0], int))]
-        self.placeholder, self.axis = places[0] if places else (None, 0)
+        self.placeholder: Variable | None = places[0][0] if places else None
+        self.axis = places[0][1] if places else 0
         self.size: Size = 1 if self.placeholder is None else self.placeholder.shape[self.axis]
 
     def count(self, feeds: Feeds | None) -> int:
