@@ -2,8 +2,8 @@
 
 python examples/char_transformer.py FILE [--epochs N] [--prompt TEXT] [--checkpoint FILE]
 
-The last tenth of the text is held out. With `--checkpoint`, Ctrl-C saves the trainer, and the same
-command goes on from there.
+The last tenth of the text is held out. With `--checkpoint`, the trainer is saved after each epoch
+and at Ctrl-C, and the same command goes on from there.
 """
 
 import argparse
@@ -95,6 +95,8 @@ def main(arguments=None):
     trainer = make_trainer(alphabet, math.ceil(len(training["next"]) / BATCH_SIZE), options)
     if not np.array_equal(trainer.graph["alphabet"].value, alphabet):
         parser.error(f"{options.checkpoint} was trained on a text with other characters")
+    if (context := trainer.graph["tokens"].shape[1]) != options.context:
+        parser.error(f"{options.checkpoint} was trained with --context {context}")
     print(trainer.device, flush=True)
     try:
         trainer.fit(
@@ -102,12 +104,13 @@ def main(arguments=None):
             epochs=max(options.epochs - trainer.epoch, 0),
             batch_size=BATCH_SIZE,
             validation=held_out,
+            listeners=[sd.listeners.Checkpoint(options.checkpoint)] if options.checkpoint else [],
             progress=True,
         )
     except KeyboardInterrupt:
         print(f"stopped after {trainer.steps} steps")
-    if options.checkpoint:
-        trainer.save(options.checkpoint)
+        if options.checkpoint:
+            trainer.save(options.checkpoint)
 
     bits = trainer.evaluate(held_out, batch_size=BATCH_SIZE)["loss"] / math.log(2)
     print(f"held-out text: {bits:.2f} bits a character\n")

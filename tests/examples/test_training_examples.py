@@ -1,4 +1,5 @@
 import gzip
+import os
 import re
 import runpy
 from pathlib import Path
@@ -45,6 +46,24 @@ def test_mnist_learns_the_real_images(run):
     assert "1000 held-out" in output
     assert accuracy(output) > 88
     assert Path("mnist.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.peers
+@pytest.mark.skipif(os.environ.get("SDGRAPH_TEST_ALL") != "1", reason="trains in full, twice")
+def test_mnist_reaches_96_percent_in_both_precisions(run):
+    full, half = (run("mnist", f"--precision={name}") for name in ("float32", "float16"))
+    assert accuracy(full) >= 96
+    assert abs(accuracy(half) - accuracy(full)) <= 1
+
+
+def test_the_mnist_network_reserves_six_tenths_in_half_precision():
+    loss, _ = runpy.run_path(str(EXAMPLES / "mnist.py"))["build_network"]((28, 28, 1), 10, 0)
+    shapes = {"images": (50, 28, 28, 1), "labels": (50,)}
+    full, half = (
+        sd.Trainer(loss, sd.optim.AdamW(), precision=name).plan(shapes).memory
+        for name in ("float32", "float16")
+    )
+    assert half.reserve <= 0.6 * full.reserve
 
 
 @pytest.mark.peers

@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import sdgraph as sd
 from tests.train.networks import At, batches_of, make_data, make_trainer, rows_of, weights
@@ -33,6 +34,11 @@ def results(comm, folder):
     data["y"][[*range(8), 9, 30, 31]] = -100
     trainer.fit(data, epochs=2, batch_size=16, shuffle=False, validation=data)
     note("padding", trainer)
+
+    with mock.patch("sdgraph.train.exchange._BUCKET_ELEMENTS", 30):
+        trainer = make_trainer(comm=comm)
+    trainer.fit(make_data(), batch_size=15)
+    note("several buckets", trainer)
 
     trainer, data = make_trainer(comm=comm), make_data(24)
     own = data if size == 1 else [rows_of(data, 0, 7), rows_of(data, 7, 24)][rank]
