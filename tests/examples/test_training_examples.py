@@ -89,7 +89,7 @@ def test_the_transformer_learns_a_sentence_and_resumes(run):
     sentence = "the café is by the seas. "
     Path("text").write_text(sentence * 100, encoding="utf-8")
     short = ["text", "--epochs=6", "--context=8", "--width=16", "--layers=1", "--device=numpy"]
-    short += ["--length=40", "--temperature=0", "--checkpoint=state.sdg"]
+    short += ["--length=42", "--temperature=0", "--checkpoint=state.sdg"]
     output = run("char_transformer", *short)
     assert (sentence * 2) in output
     assert run("char_transformer", *short) == output
