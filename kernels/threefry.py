@@ -12,20 +12,20 @@ import numpy as np
 from sdgraph.base.dtypes import Array
 from sdgraph.kernels.library import define
 
-_PARITY = 0x1BD11BDA
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+PARITY = 0x1BD11BDA
+ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 #: The key is added again after every four rounds.
-_INJECTIONS = range(1, 6)
+INJECTIONS = range(1, 6)
 
 
 def threefry(key: Array, counter: Array) -> Array:
     """The random bits of each counter under its key. The two broadcast."""
     key_low, key_high = _words(key)
-    keys = (key_low, key_high, key_low ^ key_high ^ np.uint32(_PARITY))
+    keys = (key_low, key_high, key_low ^ key_high ^ np.uint32(PARITY))
     low, high = _words(counter)
     low, high = low + keys[0], high + keys[1]
-    for n in _INJECTIONS:
-        for bits in _ROTATIONS[(n - 1) % 2]:
+    for n in INJECTIONS:
+        for bits in ROTATIONS[(n - 1) % 2]:
             low += high
             high = (high << bits | high >> (32 - bits)) ^ low
         low += keys[n % 3]
@@ -40,8 +40,8 @@ def _words(x: Array) -> tuple[Array, Array]:
 
 
 def _unrolled_rounds() -> Iterator[str]:
-    for n in _INJECTIONS:
-        for bits in _ROTATIONS[(n - 1) % 2]:
+    for n in INJECTIONS:
+        for bits in ROTATIONS[(n - 1) % 2]:
             yield f"x = threefry_round(x, {bits}u);"
         yield f"x += vec2(keys[{n % 3}], keys[{(n + 1) % 3}] + {n}u);"
 
@@ -55,7 +55,7 @@ define(f"""
     }}
 
     fn threefry(key: vec2<u32>, counter: vec2<u32>) -> vec2<u32> {{
-        let keys = vec3(key, key.x ^ key.y ^ {_PARITY:#x}u);
+        let keys = vec3(key, key.x ^ key.y ^ {PARITY:#x}u);
         var x = counter + key;
         {_ROUNDS}
         return x;

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import ArrayLike
 
 from sdgraph.graph.graph import Graph
+from sdgraph.graph.variable import Variable
 from sdgraph.train.extras import import_extra
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
     from sdgraph.serialization.onnx.backend import Backend
 
-__all__ = ["Backend", "load"]
+__all__ = ["Backend", "load", "save"]
 
 
 def load(
@@ -42,6 +43,20 @@ def load(
         path_or_model, trainable, shapes or {}, values or {}
     )
     return graph
+
+
+def save(
+    outputs: Variable | Sequence[Variable] | Mapping[str, Variable], path: str | os.PathLike[str]
+) -> None:
+    """Write the model that computes `outputs` outside training, with the weights as they are now.
+
+    It has the variables' names, or for outputs in a dict their keys, and only the placeholders that
+    it needs. Symbolic dims stay symbolic. Weights above 2 GiB in all go in the file `<path>.data`.
+
+    Raises:
+        UnsupportedError: a custom op has only WGSL, and no expansion.
+    """
+    _module("exporter").export_model(outputs, path)
 
 
 def __getattr__(name: str) -> Any:

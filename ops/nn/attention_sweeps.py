@@ -78,13 +78,18 @@ class _SweepOp(AnchorOp):
         mask, factor = (stacked(x.broadcast(scores)) for x in (mask, factor))
         return Sweep(target, operands, mask, factor, self.config.scale, self.config.causal, outputs)
 
-    def softmax(self, query: Variable, key: Variable, mask: Variable) -> Variables:
-        """The probabilities, and each query's peak score and one over its total weight."""
+    def scores(self, query: Variable, key: Variable, mask: Variable) -> Variable:
+        """The score of each key for each query, which is minus infinity where it is hidden."""
         scores = query @ key.mT * self.config.scale
         scores = where(mask, scores, -math.inf) if mask.dtype == bool_ else scores + mask
         if self.config.causal:
             queries, keys = (iota(query.graph, size) for size in scores.shape[-2:])
             scores = where(keys <= expand_dims(queries, 1), scores, -math.inf)
+        return scores
+
+    def softmax(self, query: Variable, key: Variable, mask: Variable) -> Variables:
+        """The probabilities, and each query's peak score and one over its total weight."""
+        scores = self.scores(query, key, mask)
         lowest = float(np.finfo(scores.dtype).min)  # the peak of a query that sees no key
         floor = full((*scores.shape[:-1], 1), lowest, dtype=scores.dtype, graph=scores.graph)
         peak = stop_gradient(max(concat([scores, floor], axis=-1), -1, keepdims=True))

@@ -25,7 +25,7 @@ from sdgraph.ops.random_bits import StreamConfig, run_key
 __all__ = ["dropout"]
 
 #: The bits of each draw that decide whether to drop. A float32 holds a rate to as many.
-_PRECISION = 24
+PRECISION = 24
 
 
 def require_rate(config: Config, name: str) -> None:
@@ -45,7 +45,7 @@ class FactorConfig(StreamConfig):
     @property
     def threshold(self) -> int:
         """The least draw that is kept."""
-        return math.ceil(self.p * (1 << _PRECISION))
+        return math.ceil(self.p * (1 << PRECISION))
 
     @property
     def gain(self) -> float:
@@ -72,7 +72,7 @@ class DropoutFactor(InlineOp):
     def element(self, code: Code, inputs: Sequence[Value], output: ArrayType, index: Index) -> Expr:
         (key, active), config, dtype = inputs, self.config, output.dtype
         kept = (
-            f"({config.bits_at(code, key, index)}.y >> {32 - _PRECISION}u) >= {config.threshold}u"
+            f"({config.bits_at(code, key, index)}.y >> {32 - PRECISION}u) >= {config.threshold}u"
         )
         factor = code.select(kept, code.constant(config.gain, dtype), code.zero(dtype))
         return code.select(active.at(code, ()), factor, code.constant(1, dtype))
@@ -85,7 +85,7 @@ class DropoutFactor(InlineOp):
 
     def reference(self, key: Array, active: Array) -> Sequence[Array]:
         config = self.config
-        kept = config.bits(key).astype(np.uint64) >> (64 - _PRECISION) >= config.threshold
+        kept = config.bits(key).astype(np.uint64) >> (64 - PRECISION) >= config.threshold
         return [np.where(active, kept * config.gain, 1)]
 
     def simplify(self, inputs: Variables, output: Variable) -> Variable | None:

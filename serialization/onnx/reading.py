@@ -21,7 +21,7 @@ from sdgraph.serialization.paths import PathLike, as_path
 MAX_RANK = 32
 #: The most elements of a sparse tensor, whose file says nothing of the memory that it will take.
 MAX_SPARSE_SIZE = 1 << 26
-_MAX_PROTOBUF_BYTES = (1 << 31) - 1
+MAX_PROTOBUF_BYTES = (1 << 31) - 1
 
 
 def read_model(source: PathLike | ModelProto) -> tuple[ModelProto, Path | None]:
@@ -30,7 +30,7 @@ def read_model(source: PathLike | ModelProto) -> tuple[ModelProto, Path | None]:
         model, path = source, None
     else:
         model, path = ModelProto(), as_path(source)
-        if path.stat().st_size > _MAX_PROTOBUF_BYTES:
+        if path.stat().st_size > MAX_PROTOBUF_BYTES:
             raise FormatError(f"{path} is not an ONNX model, which has at most 2 GiB")
         try:
             model.ParseFromString(path.read_bytes())

@@ -1,0 +1,102 @@
+"""Reductions, running totals, products of matrices, sorting and searching."""
+
+from typing import Any
+
+from sdgraph import ops
+from sdgraph.base.dims import is_nonnegative
+from sdgraph.base.dtypes import accumulator, int64
+from sdgraph.graph.op import Op, Variables
+from sdgraph.graph.variable import Variable
+from sdgraph.ops import control
+from sdgraph.serialization.onnx.exporters.idioms import keeping_nan, number, padded, where, wide
+from sdgraph.serialization.onnx.exporters.table import Call, exports, rewrites
+from sdgraph.serialization.onnx.writer import Tensor
+
+
+def _reduced(call: Call, op_type: str, x: Tensor) -> Tensor:
+    axes = call.config.split(call.inputs[0].shape)[1]
+    keepdims = int(call.config.keepdims)
+    return x.op(op_type, call.writer.constant(axes), keepdims=keepdims) if axes else x
+
+
+@exports("sum")
+def total(call: Call, x: Tensor) -> Tensor:
+    return _reduced(call, "ReduceSum", wide(x))
+
+
+@exports("prod")
+def product(call: Call, x: Tensor) -> Tensor:
+    return _reduced(call, "ReduceProd", wide(x))
+
+
+def _has_a_mean(op: Any, x: Variable) -> bool:
+    """ONNX leaves the mean of nothing undefined."""
+    return x.dtype.kind == "f" and is_nonnegative(op.config.count(x.shape) - 1)
+
+
+@exports("mean", when=_has_a_mean)
+def mean(call: Call, x: Tensor) -> Tensor:
+    return _reduced(call, "ReduceMean", wide(x))
+
+
+@exports("max", "supremum", "min", "infimum")
+def extreme(call: Call, x: Tensor) -> Tensor:
+    largest = call.op.name in ("max", "supremum")
+    op_type, identity = "ReduceMax" if largest else "ReduceMin", call.op.identity(x.dtype)
+    result = keeping_nan(lambda y: _reduced(call, op_type, y), largest, number(x))
+    count = call.config.count(call.inputs[0].shape)
+    if call.op.takes_empty and not is_nonnegative(count - 1):
+        return where(call.writer.size(count) > 0, result, identity)
+    return result
+
+
+@exports("running_sum")
+def running_sum(call: Call, x: Tensor) -> Tensor:
+    return wide(x).op("CumSum", call.writer.constant(1))
+
+
+def _running(step: Any, start: int, *inputs: Variable) -> Variables:
+    """ONNX has no other running total than the sum, so this is a loop over the middle axis."""
+    dtype, (lines, _, columns) = inputs[0].dtype, inputs[0].shape
+    rows = tuple(ops.moveaxis(ops.astype(x, accumulator(dtype)), 1, 0) for x in inputs)
+    first = inputs[0].graph.literal(start, accumulator(dtype), (lines, columns))
+    _, totals = control.scan(lambda total, row: (step(total, *row),) * 2, first, rows)
+    return [ops.astype(ops.moveaxis(totals, 0, 1), dtype)]
+
+
+@rewrites("running_product")
+def running_product(op: Op, x: Variable) -> Variables:
+    return _running(ops.multiply, 1, x)
+
+
+@rewrites("recurrence")
+def recurrence(op: Op, factors: Variable, terms: Variable) -> Variables:
+    positions = ops.arange(factors.shape[1], graph=factors.graph)
+    factors = ops.where(ops.expand_dims(positions, 1) == 0, 0, factors)  # the first may be NaN
+    return _running(lambda total, factor, term: factor * total + term, 0, factors, terms)
+
+
+@exports("matmul")
+def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return number(a).op("MatMul", number(b))
+
+
+@exports("order")
+def order(call: Call, keys: Tensor) -> Tensor:
+    if call.config.count == 0:
+        return call.writer.constant(0).expand(call.shape)
+    count = call.writer.sizes([call.config.count])
+    return call.writer.add("TopK", [keys, count], [keys.dtype, int64], axis=1, largest=0)[1]
+
+
+@exports("search")
+def search(call: Call, keys: Tensor, queries: Tensor) -> Tensor:
+    """A bisection, which finds the bits of each position from the highest down."""
+    (count,) = call.inputs[0].shape
+    keys, found = padded(keys, [(1, 0)]), call.writer.constant(0).expand(call.shape)
+    for bit in reversed(range(count.bit_length() if isinstance(count, int) else 31)):
+        tried = found + (1 << bit)
+        key = keys.op("Gather", tried.minimum(count))
+        below = key < queries if call.config.side == "left" else key <= queries
+        found = where(below & (tried <= count), tried, found)
+    return found

@@ -1,0 +1,94 @@
+"""The tables of exporters. Both are keyed by class, so no custom op passes for a built-in one.
+
+- An exporter takes a `Call` and a tensor for each input, and gives one for each output. It may give
+  a wider dtype, which is then converted.
+- A rewrite stands in for an op's expansion, where another spelling in our own ops exports better.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from sdgraph.base.shapes import Shape
+from sdgraph.compiler.program import Program
+from sdgraph.graph.op import OPS, Op, Variables
+from sdgraph.graph.variable import Node, Variable
+from sdgraph.serialization.onnx.writer import Tensor, Writer
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Call(NamedTuple):
+    """The node that is being exported."""
+
+    op: Any
+    inputs: Variables
+    outputs: Variables
+    writer: Writer
+
+    @property
+    def config(self) -> Any:
+        """The op's config."""
+        return self.op.config
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the first output."""
+        return self.outputs[0].shape
+
+
+class Exporter(NamedTuple):
+    """`covers` takes an op and its inputs. Where it says no, the op is expanded."""
+
+    function: Callable[..., Tensor | Sequence[Tensor]]
+    covers: Callable[..., bool]
+
+
+EXPORTERS: dict[type[Op], Exporter] = {}
+#: Each takes an op and its inputs, and gives its outputs.
+REWRITES: dict[type[Op], Callable[..., Variables]] = {}
+
+
+def exports(
+    *ops: str | type[Op], when: Callable[..., bool] = lambda *_: True
+) -> Callable[[_Function], _Function]:
+    """A decorator that enters a function as the exporter of these ops."""
+
+    def enter(function: _Function) -> _Function:
+        for op in ops:
+            EXPORTERS[OPS[op] if isinstance(op, str) else op] = Exporter(function, when)
+        return function
+
+    return enter
+
+
+def rewrites(name: str) -> Callable[[_Function], _Function]:
+    """A decorator that enters a function as the rewrite of an op."""
+
+    def enter(function: _Function) -> _Function:
+        REWRITES[OPS[name]] = function
+        return function
+
+    return enter
+
+
+def has_exporter(op: Op, inputs: Variables) -> bool:
+    """Whether the op can leave as it is."""
+    exporter = EXPORTERS.get(type(op))
+    return exporter is not None and exporter.covers(op, *inputs)
+
+
+def write_program(
+    writer: Writer, program: Program, leaves: Mapping[Variable, Tensor]
+) -> dict[Variable, Tensor]:
+    """Export the nodes of a lowered program, and give the tensor of each of its variables."""
+    tensors = dict(leaves)
+    for node in program.nodes:
+        tensors.update(_write_node(writer, node, [tensors[x] for x in node.inputs]))
+    return tensors
+
+
+def _write_node(writer: Writer, node: Node, inputs: Sequence[Tensor]) -> dict[Variable, Tensor]:
+    call = Call(node.op, node.inputs, node.outputs, writer)
+    results = EXPORTERS[type(node.op)].function(call, *inputs)
+    results = [results] if isinstance(results, Tensor) else results
+    return {y: result.cast(y.dtype) for y, result in zip(node.outputs, results, strict=True)}

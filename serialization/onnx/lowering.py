@@ -1,0 +1,76 @@
+"""Takes a program down to the ops that have exporters, and no further. Training mode is off."""
+
+from collections.abc import Iterator
+
+from sdgraph.base.errors import UnsupportedError
+from sdgraph.compiler.fold import fold
+from sdgraph.compiler.nest import nest
+from sdgraph.compiler.program import Program, Repeat, rewrite
+from sdgraph.compiler.prune import prune
+from sdgraph.compiler.share import share
+from sdgraph.graph.inference import expand_node
+from sdgraph.graph.op import Variables
+from sdgraph.graph.operands import literal_of
+from sdgraph.graph.subgraph import formal
+from sdgraph.graph.tape import Tape, recording, recording_of
+from sdgraph.graph.variable import Node
+from sdgraph.graph.walk import needed_nodes
+from sdgraph.ops.control.branching import Cond
+from sdgraph.serialization.onnx.exporters.control import Branch
+from sdgraph.serialization.onnx.exporters.table import REWRITES, has_exporter
+
+
+def lower(program: Program) -> Program:
+    """The mode is folded first too, since it decides whether a batch norm can leave whole."""
+    program = rewrite(fold(program, training=False), _expand)
+    program = share(fold(program, training=False))
+    return prune(rewrite(nest(program, lower), _lower_branches))
+
+
+def require_exporters(program: Program) -> None:
+    """Raise one `UnsupportedError` that lists every op of a lowered program that cannot leave."""
+    missing = {n.op.name: n for n in _all_nodes(program) if not has_exporter(n.op, n.inputs)}
+    if missing:
+        raise UnsupportedError(
+            f"ONNX cannot run WGSL, so {', '.join(missing)} cannot be exported; "
+            "define the op's expand method, in other ops"
+            + "".join(f"\n  {name} at {node.location}" for name, node in missing.items())
+        )
+
+
+def _all_nodes(program: Program) -> Iterator[Node]:
+    for node in program.nodes:
+        yield node
+        if isinstance(node.op, Repeat):
+            yield from _all_nodes(node.op.body)
+        for side in node.op.sides if isinstance(node.op, Branch) else ():
+            yield from _all_nodes(side)
+
+
+def _expand(node: Node, inputs: Variables) -> Variables | None:
+    op = node.op
+    if isinstance(op, Cond):
+        known = literal_of(inputs[0])
+        side = op.config.if_true if known else op.config.if_false
+        return None if known is None else side(*inputs[1:])
+    if type(op) in REWRITES:
+        return REWRITES[type(op)](op, *inputs)
+    expands = op.defines("expand") and not has_exporter(op, inputs)
+    return expand_node(node, inputs) if expands else None
+
+
+def _lower_branches(node: Node, inputs: Variables) -> Variables | None:
+    if not isinstance(node.op, Cond):
+        return None
+    (flag, *operands), graph = inputs, inputs[0].graph
+    given = [*operands, *recording_of(graph).loop_indices]  # random ops draw by these indices
+    with recording(graph, tape=Tape(graph, graph.tape)) as tape:
+        formals = [formal(tape, x) for x in given]
+        config = node.op.config
+        results = [side(*formals[: len(operands)]) for side in (config.if_true, config.if_false)]
+    with recording(graph, loop_indices=tuple(formals[len(operands) :])):
+        sides = [lower(Program(tape, needed_nodes(each), each, {})) for each in results]
+    leaves = list(dict.fromkeys(leaf for side in sides for leaf in side.leaves()))
+    actual = dict(zip(formals, given, strict=True))
+    branch = Branch(sides, leaves)
+    return graph.add_node(branch, [flag, *(actual.get(x, x) for x in leaves)]).outputs

@@ -1,0 +1,42 @@
+"""Runs what `sd.onnx.save` writes, on ONNX Runtime."""
+
+import numpy as np
+import onnx
+
+import sdgraph as sd
+from tests.ops.record import assert_close
+
+
+def exported(outputs, folder):
+    """The model of `outputs`, once it has passed the checker."""
+    sd.onnx.save(outputs, folder / "model.onnx")
+    onnx.checker.check_model(folder / "model.onnx", full_check=True)
+    return onnx.load(folder / "model.onnx")
+
+
+def op_types(model):
+    return [node.op_type for node in model.graph.node]
+
+
+def runtime(model):
+    """A function from feeds to results. Feeds that the model does not take are left out."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    types = {x.name: x.type.removeprefix("tensor(")[:-1] for x in session.get_inputs()}
+    dtypes = {name: "float32" if kind == "float" else kind for name, kind in types.items()}
+    return lambda feeds: session.run(None, {x: np.asarray(feeds[x], dtypes[x]) for x in dtypes})
+
+
+def assert_runtime_agrees(outputs, folder, *feeds):
+    """One export gives our numbers for each of the feeds. Returns the model."""
+    model = exported(outputs, folder)
+    run = runtime(model)
+    for feed in feeds:
+        for found, expected in zip(run(feed), sd.run(outputs, feed, device="numpy"), strict=True):
+            assert found.dtype == expected.dtype
+            assert_close(found, expected)
+    return model
