@@ -71,9 +71,7 @@ class DropoutFactor(InlineOp):
 
     def element(self, code: Code, inputs: Sequence[Value], output: ArrayType, index: Index) -> Expr:
         (key, active), config, dtype = inputs, self.config, output.dtype
-        kept = (
-            f"({config.bits_at(code, key, index)}.y >> {32 - PRECISION}u) >= {config.threshold}u"
-        )
+        kept = f"({config.bits_at(code, key, index)}.y >> {32 - PRECISION}u) >= {config.threshold}u"
         factor = code.select(kept, code.constant(config.gain, dtype), code.zero(dtype))
         return code.select(active.at(code, ()), factor, code.constant(1, dtype))
 
