@@ -13,9 +13,8 @@ from sdgraph.base.errors import FormatError, UnknownNameError
 from sdgraph.base.shapes import Shape
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.initializers import Initializer
-from sdgraph.graph.op import OPS
 from sdgraph.graph.properties import conform, decode
-from sdgraph.graph.tape import recording
+from sdgraph.graph.restoring import restore_node
 from sdgraph.graph.variable import PHASES, Variable
 from sdgraph.serialization.container import TensorFile
 from sdgraph.serialization.encoding import checksum
@@ -149,30 +148,20 @@ def _checked(array: Array, name: str, shape: Shape, dtype: DType, expected: str)
 
 
 def _add_node(graph: Graph, entry: _Entry) -> None:
-    cls = OPS[entry.take("op", str)]
-    op = cls(cls.config_class.from_properties(entry.take("properties", dict, {}), graph))
+    op, properties = entry.take("op", str), entry.take("properties", dict, {})
     inputs, names = _variables(graph, entry.take("inputs", list)), entry.take("outputs", list)
     phase, stream = entry.choose("phase", PHASES, "forward"), entry.count("stream", None)
     shared = entry.take("shared", bool, phase == "backward")
-    origin = entry.take("origin", str, op.name)
+    origin = entry.take("origin", str, op)
     entry.finish()
 
-    def draw_stream() -> int:
-        if stream is None:
-            raise FormatError(f"{op.name} is random, but has no stream")
-        return int(stream)
-
     count = len(graph.tape.nodes)
-    with recording(graph, draw_stream=draw_stream):
-        node = graph.add_node(op, inputs, shared=shared)
+    node = restore_node(graph, op, properties, inputs, phase, stream, shared)
     if len(graph.tape.nodes) == count:
         raise FormatError(f"it repeats the shared node {node}")
     if len(names) != len(node.outputs):
-        raise FormatError(f"{op.name} has {len(node.outputs)} outputs, but {len(names)} are named")
-    node.phase, node.origin = (
-        phase,
-        origin,
-    )  # only now, or `add_node` would share every backward one
+        raise FormatError(f"{op} has {len(node.outputs)} outputs, but {len(names)} are named")
+    node.origin = origin
     for output in node.outputs:  # all first, since one's generated name may be another's saved one
         graph.names.remove(output)
     for output, name in zip(node.outputs, names, strict=True):

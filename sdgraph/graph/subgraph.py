@@ -16,8 +16,9 @@ from sdgraph.base.dtypes import DType, as_dtype
 from sdgraph.base.errors import ConfigError, DTypeError, GraphError, UnsupportedError
 from sdgraph.base.shapes import ArrayType, Shape, defer, require_shape
 from sdgraph.graph.graph import Graph
-from sdgraph.graph.op import OPS, Variables
+from sdgraph.graph.op import Variables
 from sdgraph.graph.properties import Tagged, conform, decode, encode
+from sdgraph.graph.restoring import restore_node
 from sdgraph.graph.tape import Tape, new_tape, recording, recording_of
 from sdgraph.graph.variable import PHASES, Node, Variable
 from sdgraph.graph.walk import copy_nodes, needed_nodes
@@ -221,10 +222,7 @@ def _decode_type(entry: Any, graph: Graph) -> ArrayType:
 def _decode_node(entry: Any, known: Variables, graph: Graph) -> Node:
     match entry:
         case [str(name), properties, inputs, phase, int() | None as stream] if phase in PHASES:
-            kind = OPS[name]
-            op = kind(kind.config_class.from_properties(properties, graph))
-            with recording(graph, phase=phase, draw_stream=lambda: stream or 0):
-                return graph.add_node(op, _look_up(inputs, known))
+            return restore_node(graph, name, properties, _look_up(inputs, known), phase, stream)
     raise ConfigError(f"a node of a subgraph is malformed: {entry!r:.80}")
 
 

@@ -111,3 +111,11 @@ def test_a_sample_of_mutated_files(tmp_path, kind):
     loaded = [fuzzer.run(kind, seed) for seed in range(80)]
     assert not all(loaded)
     assert any(loaded) or kind in ("damaged_graph", "edited_tensor_header")
+
+
+def test_a_random_node_of_a_subgraph_needs_its_stream(g):
+    x = g.placeholder("x", (3,))
+    properties = sd.recompute(sd.nn.dropout, x).node.op.properties()
+    properties["body"]["$subgraph"]["nodes"][0][-1] = None
+    with pytest.raises(sd.ConfigError, match="has no stream"):
+        g.apply("recompute", x, **properties)
