@@ -7,7 +7,7 @@ something else, and only that divisor joins the pieces into the mean of them all
 from sdgraph.graph.inference import expand_node
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import needed_nodes
-from sdgraph.ops.nn.class_losses import NllLoss
+from sdgraph.ops.losses.classes import NllLoss
 
 _CONVERSIONS = ("astype", "total")
 #: These take a mean to a mean, as long as no other operand comes from the batch.

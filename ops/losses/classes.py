@@ -1,4 +1,4 @@
-"""The losses for choosing one class of many. `sd.losses` exports them."""
+"""The losses for choosing one class of many."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ from sdgraph.ops.casting import widened
 from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
 from sdgraph.ops.lookups import take
-from sdgraph.ops.nn.loss_base import Loss, LossConfig, Reduction, paired, weigh
+from sdgraph.ops.losses.base import Loss, LossConfig, Reduction, paired, weigh
 from sdgraph.ops.nn.softmax import log_softmax
 from sdgraph.ops.reductions import sum
 from sdgraph.ops.views import expand_dims, moveaxis
+
+__all__ = ["cross_entropy", "nll_loss"]
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,8 @@ class NllLoss(Loss):
         if weight is not None:
             require_shape(weight.shape, scores.shape[-1:], "the class weights")
         if target.dtype.kind == "f" and target.ndim == input.ndim:
-            return [
-                self._soft(scores, moveaxis(paired(input, target)[1], self.config.axis, -1), weight)
-            ]
+            probabilities = moveaxis(paired(input, target)[1], self.config.axis, -1)
+            return [self._soft(scores, probabilities, weight)]
         require_dtype(target.dtype, INTEGERS, "the labels' dtype")
         require_shape(target.shape, scores.shape[:-1], "the labels")
         return [self._hard(scores, cast(target, promote(target.dtype, int32)), weight)]
@@ -77,9 +78,8 @@ class NllLoss(Loss):
         config, classes = self.config, scores.shape[-1]
         config.require("ignore_index", config.ignore_index < 0, "left out with soft labels")
         if smoothing := config.label_smoothing:
-            target = (1 - smoothing) * target + smoothing / scores.graph.literal(
-                classes, target.dtype
-            )
+            even_share = smoothing / scores.graph.literal(classes, target.dtype)
+            target = (1 - smoothing) * target + even_share
         target = target if weight is None else target * weight
         return self.reduce(-sum(weigh(target, self.log_probabilities(scores)), -1))
 

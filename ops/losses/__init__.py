@@ -1,0 +1,11 @@
+"""Losses, by PyTorch's definitions, with classes last. They are worked out in at least float32.
+
+An outcome whose probability is zero adds nothing to a loss, even if its log-probability is `-inf`.
+"""
+
+from sdgraph.base.exports import star_exports
+from sdgraph.ops.losses.classes import *
+from sdgraph.ops.losses.probabilities import *
+from sdgraph.ops.losses.regression import *
+
+__all__ = star_exports(__name__)

@@ -1,0 +1,118 @@
+"""The losses between values, and between the directions of vectors."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from sdgraph.base.errors import ConfigError
+from sdgraph.base.shapes import require_shape
+from sdgraph.graph.building import builder
+from sdgraph.graph.op import Variables, register_op
+from sdgraph.graph.variable import Operand, Variable
+from sdgraph.ops.arithmetic import abs, square
+from sdgraph.ops.casting import widened
+from sdgraph.ops.comparison import where
+from sdgraph.ops.exponential import rsqrt
+from sdgraph.ops.losses.base import Loss, LossConfig, Reduction, paired
+from sdgraph.ops.nn.activations import hardtanh, relu
+from sdgraph.ops.reductions import sum
+
+__all__ = ["cosine_embedding_loss", "huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss"]
+
+
+@register_op("mse_loss")
+class MseLoss(Loss):
+    def expand(self, input: Variable, target: Variable) -> Variables:
+        input, target = paired(input, target)
+        return [self.reduce(square(input - target))]
+
+
+@register_op("l1_loss")
+class L1Loss(Loss):
+    def expand(self, input: Variable, target: Variable) -> Variables:
+        input, target = paired(input, target)
+        return [self.reduce(abs(input - target))]
+
+
+@dataclass(frozen=True)
+class HuberConfig(LossConfig):
+    delta: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("delta", 0 < self.delta < math.inf, "positive and finite")
+
+
+@register_op("huber_loss")
+class HuberLoss(Loss):
+    config: HuberConfig
+
+    def expand(self, input: Variable, target: Variable) -> Variables:
+        input, target = paired(input, target)
+        error = input - target
+        slope = hardtanh(error, -self.config.delta, self.config.delta)
+        return [self.reduce(slope * (error - 0.5 * slope))]
+
+
+@dataclass(frozen=True)
+class CosineConfig(LossConfig):
+    margin: float = 0.0
+
+
+@register_op("cosine_embedding_loss")
+class CosineEmbeddingLoss(Loss):
+    config: CosineConfig
+
+    def expand(self, first: Variable, second: Variable, target: Variable) -> Variables:
+        require_shape(second.shape, first.shape, "the second input")
+        require_shape(target.shape, first.shape[:-1], "the target")
+        a, b = widened(first), widened(second)
+        cosine = sum(a * b, -1) * rsqrt(sum(a * a, -1) + 1e-12) * rsqrt(sum(b * b, -1) + 1e-12)
+        alike = self.checked(target > 0, abs(widened(target)) == 1, "a target is not 1 or -1")
+        return [self.reduce(where(alike, 1 - cosine, relu(cosine - self.config.margin)))]
+
+
+@builder
+def mse_loss(input: Operand, target: Operand, *, reduction: Reduction = "mean") -> Variable:
+    """The squared error."""
+    return MseLoss(reduction=reduction).single(input, target)
+
+
+@builder
+def l1_loss(input: Operand, target: Operand, *, reduction: Reduction = "mean") -> Variable:
+    """The absolute error."""
+    return L1Loss(reduction=reduction).single(input, target)
+
+
+@builder
+def huber_loss(
+    input: Operand, target: Operand, *, reduction: Reduction = "mean", delta: float = 1.0
+) -> Variable:
+    """Half the squared error up to `delta`, and beyond it a line of slope `delta`."""
+    return HuberLoss(reduction=reduction, delta=delta).single(input, target)
+
+
+@builder
+def smooth_l1_loss(
+    input: Operand, target: Operand, *, reduction: Reduction = "mean", beta: float = 1.0
+) -> Variable:
+    """`huber_loss` with `delta=beta`, divided by `beta`. With 0 it is `l1_loss`."""
+    if not 0 <= beta < math.inf:
+        raise ConfigError(f"beta must be finite and at least 0, got {beta!r}")
+    if beta == 0:
+        return l1_loss(input, target, reduction=reduction)
+    return huber_loss(input, target, reduction=reduction, delta=beta) / beta
+
+
+@builder
+def cosine_embedding_loss(
+    input1: Operand,
+    input2: Operand,
+    target: Operand,
+    *,
+    margin: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Variable:
+    """For the cosine `c` of two rows: `1 - c` where `target` is 1, `relu(c - margin)` where -1."""
+    return CosineEmbeddingLoss(reduction=reduction, margin=margin).single(input1, input2, target)
