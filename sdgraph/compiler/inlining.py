@@ -5,7 +5,7 @@ leaves. Views are read through. Arithmetic is inlined only where that does not r
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from sdgraph.base.dims import Size
@@ -54,14 +54,14 @@ def find_pieces(program: Program, stored: Collection[Variable], bindings: Bindin
     pieces: dict[Variable, Piece] = {}
 
     def inlined(node: Node) -> list[Variable]:
-        return [x for x in node.inputs if x in pieces and x not in named]
+        return [x for x in _operands(node) if x in pieces and x not in named]
 
     def saving(x: Variable) -> int:
         return bindings.count(pieces[x].reads) - bindings.count([x])
 
     def assemble(node: Node, position: int) -> Piece:
         reads: dict[Variable, Size | None] = {}
-        for x in node.inputs:
+        for x in _operands(node):
             step = _repeat(node, x)
             inner = pieces[x].reads if x in pieces and x not in named else {x: 1}
             for source, repeat in inner.items():
@@ -80,6 +80,12 @@ def find_pieces(program: Program, stored: Collection[Variable], bindings: Bindin
             piece = assemble(node, position)
         pieces.update(dict.fromkeys(node.outputs, piece))
     return list(dict.fromkeys(piece for variable, piece in pieces.items() if variable in named))
+
+
+def _operands(node: Node) -> Sequence[Variable]:
+    """A loop or a user's shader has nothing inlined: it binds the memory under each input."""
+    inlines = isinstance(node.op, InlineOp | AnchorOp)
+    return node.inputs if inlines else [underlying(x) for x in node.inputs]
 
 
 def _repeat(node: Node, x: Variable) -> Size | None:
@@ -102,11 +108,11 @@ def _worth_naming(program: Program, stored: Collection[Variable]) -> set[Variabl
                 uses[x] += 2 if op.rereads(x.shape, output.shape) else min(passed_on, 2)
             continue
         named.update(node.outputs)
-        for x in node.inputs:
-            if isinstance(op, AnchorOp):
+        if isinstance(op, AnchorOp):
+            for x in node.inputs:
                 uses[x] += 2 if op.rereads_inputs else 1
-            else:
-                named.add(underlying(x))
+        else:
+            named.update(_operands(node))
     return named
 
 

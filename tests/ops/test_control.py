@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import sdgraph as sd
+from sdgraph.compiler import inlining
 from tests.ops.record import assert_close
 from tests.runtime.test_executor import spent
 
@@ -28,6 +29,14 @@ def test_a_check_inside_a_loop_fails_the_run(any_device, g):
     with pytest.raises(IndexError, match="take"):
         sd.Executor(found, updates={total: total + 1}, device=any_device).run()
     assert total.value == 0
+
+
+def test_a_loop_may_read_more_views_than_one_kernel_could_inline(g, monkeypatch):
+    monkeypatch.setattr(inlining, "MAX_COST", 3)
+    x = g.placeholder("x", (2,))
+    views = [(x + n).reshape(1, 2) for n in range(1, 5)]
+    total, _ = sd.scan(lambda total, _: (sum(views, total), None), views[0], None, length=1)
+    assert sd.run(total, {x: [1, 2]}).tolist() == [[16, 21]]
 
 
 @pytest.mark.parametrize(
