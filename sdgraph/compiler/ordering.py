@@ -62,9 +62,8 @@ def order_groups(
 def _reads_in_step(group: Group, state: Variable) -> bool:
     """Whether each invocation reads only those elements of `state` that it will write."""
     reading = [piece for piece in group.pieces if state in piece.reads]
-    anchors = group.anchors
-    if reading and len({value.size for value in group.made}) + len(anchors) > 2:
+    made, anchors = set(group.made), group.anchors
+    has_prologue = any(not made.isdisjoint(anchor.reads) for anchor in anchors)
+    if reading and (has_prologue or any(value.size != state.size for value in made)):
         return False  # a row's values are read by a whole team, and again in later loops
-    return all(piece.reads[state] == 1 and piece not in anchors for piece in reading) and all(
-        piece.node.outputs[0].size == state.size for piece in reading
-    )
+    return all(piece.reads[state] == 1 and piece not in anchors for piece in reading)

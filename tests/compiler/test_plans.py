@@ -92,6 +92,13 @@ def test_updates_are_fused_and_in_place(g, target):
     assert "copy" not in names
 
 
+def test_a_state_that_a_whole_team_reads_is_not_updated_in_place(g, target):
+    peak, x = g.state("peak", (4,), "float16"), g.placeholder("x", (4, 40), "float16")
+    shift = peak * 2
+    plan = plan_of([], target, updates={peak: sd.max(x - shift[:, None], axis=-1) + shift})
+    assert plan.dispatches[-1].name == "copy"
+
+
 def test_buffers_are_reused(g, target):
     h = g.placeholder("x", (64, 64))
     for _ in range(20):
