@@ -25,6 +25,7 @@ from sdgraph.compiler.schedule import (
 )
 from sdgraph.compiler.share import share
 from sdgraph.compiler.verify import verify_plan
+from sdgraph.kernels.kernel import STATUS
 from sdgraph.kernels.values import Tensor
 
 
@@ -76,6 +77,6 @@ def _steps(work: Work, buffers: Mapping[Tensor, Buffer], sizes: Sizes) -> list[S
     def loop(item: ScheduledLoop) -> Loop:
         body = _steps([item.opening, *item.body] if item.opening else item.body, buffers, sizes)
         gate = buffers[item.opening.launch.writes[0]] if item.opening else None
-        return Loop(item.task.name, item.task.phase, body, item.count, gate)
+        return Loop(item.task.name, item.task.phase, body, item.count, gate, buffers[STATUS])
 
     return place_barriers([dispatch(x) if isinstance(x, Scheduled) else loop(x) for x in work])

@@ -103,6 +103,8 @@ class Loop:
     Attributes:
         count: the most rounds, or None if there is no limit.
         gate: for a loop that can stop early, the buffer whose first word says that it goes on.
+        status: the status word. A loop may be interrupted, so like a check it counts as writing
+            this, and no update can go ahead of it.
     """
 
     name: str
@@ -110,11 +112,13 @@ class Loop:
     steps: list[Step]
     count: int | None
     gate: Buffer | None
+    status: Buffer
 
     @cached_property
     def writes(self) -> tuple[Buffer, ...]:
         """Every buffer that it writes."""
-        return tuple({b: None for step in dispatches_in(self.steps) for b in step.writes})
+        written = (buffer for step in dispatches_in(self.steps) for buffer in step.writes)
+        return tuple(dict.fromkeys([*written, self.status]))
 
     @cached_property
     def needs(self) -> tuple[Buffer, ...]:

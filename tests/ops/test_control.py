@@ -5,6 +5,7 @@ import pytest
 
 import sdgraph as sd
 from sdgraph.compiler import inlining
+from sdgraph.runtime.commands import Commands
 from tests.ops.record import assert_close
 from tests.runtime.test_executor import spent
 
@@ -29,6 +30,18 @@ def test_a_check_inside_a_loop_fails_the_run(any_device, g):
     with pytest.raises(IndexError, match="take"):
         sd.Executor(found, updates={total: total + 1}, device=any_device).run()
     assert total.value == 0
+
+
+def test_an_interrupted_loop_applies_no_update(g, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    runs, limit = g.state("runs", ()), g.placeholder("limit", (), "int32")
+    executor = sd.Executor(count_to(limit), updates={runs: runs + 1})
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Commands, "_read", interrupt)
+        executor.run({limit: 100})
+    assert runs.value == sd.run(runs) == 0
 
 
 def test_a_loop_may_read_more_views_than_one_kernel_could_inline(g, monkeypatch):
