@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -146,6 +147,12 @@ def _check_limits(
             f"{name} needs {len(tensors)} bindings in one shader, but {device.name} allows "
             f"{device.max_storage_buffers}, each of at most "
             f"{format_bytes(device.max_binding_bytes)}"
+        )
+    invocations = math.prod((*grid, *launch.workgroup_size))
+    if not isinstance(launch.workgroups, tuple) and invocations > 1 << 31:
+        raise LimitError(
+            f"{name} needs {invocations:,} invocations, but a kernel can number only "
+            f"{1 << 31:,}; use a smaller batch, or give its short axes static sizes"
         )
     if max(grid) > device.max_workgroups:
         raise LimitError(

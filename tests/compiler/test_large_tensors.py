@@ -77,3 +77,10 @@ def test_a_table_of_147_mebibytes(g, limits):
     taken, product = sd.run(outputs, feeds, device=sd.Device("wgpu", limits=limits))
     np.testing.assert_array_equal(taken, data[[0, 43690, -1]])
     np.testing.assert_array_equal(product[0], data.sum(1))
+
+
+def test_more_invocations_than_an_i32_can_number_are_refused(g):
+    x = g.placeholder("x", ("rows", "columns"))
+    plan = sd.Executor(sd.sum(x, axis=-1)).plan
+    with pytest.raises(sd.LimitError, match="invocations"):
+        plan({x: (40_000_000, 2)}, target=sd.DeviceInfo(workgroup_size=64))
