@@ -16,7 +16,7 @@ from sdgraph.base import dims
 from sdgraph.base.dims import Atom, Dim, Quotient, Size
 from sdgraph.base.dtypes import DType, bool_, float16, int32
 from sdgraph.kernels import library
-from sdgraph.kernels.index import Counter, counter, setting
+from sdgraph.kernels.index import Counter, Word, counter, setting
 from sdgraph.kernels.kernel import STATUS, Launch
 from sdgraph.kernels.scalars import Expr, literal, wgsl_type
 from sdgraph.kernels.storage import VECTOR, Binding, can_vectorise
@@ -152,6 +152,12 @@ class Code:
     def constant(self, value: float, dtype: DType) -> Expr:
         """A number of `dtype`."""
         return self.let(literal(value, dtype), dtype)
+
+    def size(self, size: Dim, dtype: DType) -> Expr:
+        """A symbolic size as an int32, an int64 or a float32."""
+        words = [self.index(Dim.of(Word(size, dtype, n))) for n in range(dtype.itemsize // 4)]
+        bits = words[0] if len(words) == 1 else f"vec2({', '.join(words)})"
+        return self.let(bits if dtype == int32 else f"bitcast<{wgsl_type(dtype)}>({bits})", dtype)
 
     def zero(self, dtype: DType) -> Expr:
         """The zero of `dtype`."""

@@ -8,7 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sdgraph.base.dims import Atom, Dim, Size, Sizes
+import numpy as np
+
+from sdgraph.base.dims import Atom, Dim, Size, Sizes, evaluate, text_of
+from sdgraph.base.dtypes import DType, int32
 from sdgraph.base.shapes import Shape, size_of
 
 Index = tuple[Size, ...]
@@ -45,6 +48,26 @@ class Setting(Atom):
 
     def evaluate(self, sizes: Sizes) -> int:
         return self.value
+
+
+class Word(Atom):
+    """One word of a symbolic size that is used as a number of some dtype.
+
+    The host works it out, because a product of sizes may not fit in the shader's `i32`.
+    """
+
+    nonnegative = False
+    dtype: DType
+    number: int
+
+    def __new__(cls, size: Dim, dtype: DType, number: int) -> Word:
+        self = super().__new__(cls, f"@{dtype}[{number}]({text_of(size)})")
+        self.operands, self.dtype, self.number = (size,), dtype, number
+        return self
+
+    def evaluate(self, sizes: Sizes) -> int:
+        value = np.array([evaluate(self.operands[0], sizes)], self.dtype)
+        return int(value.view(int32)[self.number])
 
 
 def counter(name: str, extent: Size) -> Size:

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import Array, DType, as_dtype, float32, int32, to_array
 from sdgraph.base.errors import DTypeError
-from sdgraph.base.shapes import ArrayType, Shape, ShapeLike, as_shape, static
+from sdgraph.base.shapes import ArrayType, Shape, ShapeLike, as_shape, require_at_least, static
 from sdgraph.graph.building import builder, core
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
@@ -36,19 +36,23 @@ class FullConfig(Config):
 
 @register_op("full")
 class Full(InlineOp):
-    """One number everywhere, or one symbolic dim as an int32."""
+    """One number everywhere, or one symbolic dim in a dtype of at least 32 bits."""
 
     config: FullConfig
 
     def infer_dtypes(self) -> Sequence[DType]:
         value, dtype = self.config.value, as_dtype(self.config.dtype)
-        if isinstance(value, Dim) and dtype != int32:
-            raise DTypeError(f"a symbolic dim is an int32, not {dtype}")
+        if isinstance(value, Dim) and dtype.itemsize < 4:
+            raise DTypeError(f"a symbolic dim needs a dtype of at least 32 bits, not {dtype}")
         if dtype.kind != "f" and not isinstance(value, Dim):
             to_array(value, dtype)
         return [dtype]
 
     def infer_shapes(self) -> Sequence[Shape]:
+        value, dtype = self.config.value, as_dtype(self.config.dtype)
+        if isinstance(value, Dim) and dtype.kind == "i":
+            for size in (value, -1 - value):
+                require_at_least(np.iinfo(dtype).max, size, f"{value} must fit in {dtype}")
         return [self.config.shape]
 
     @property
@@ -58,7 +62,7 @@ class Full(InlineOp):
     def element(self, code: Code, inputs: Sequence[Value], output: ArrayType, index: Index) -> Expr:
         value = self.config.value
         if isinstance(value, Dim):
-            return code.let(code.index(value), int32)
+            return code.size(value, output.dtype)
         return code.constant(value, output.dtype)
 
     def reference(self) -> Sequence[Array]:
@@ -93,8 +97,8 @@ class Iota(InlineOp):
 @core
 def literal(value: Any, dtype: DType, shape: Shape) -> Variable:
     """A number or a dim as a variable of the graph being built. Equal requests share one node."""
-    if isinstance(value, Dim) and dtype != int32:
-        return cast(literal(value, int32, shape), dtype)
+    if isinstance(value, Dim) and dtype.itemsize < 4:
+        return cast(literal(value, float32 if dtype.kind == "f" else int32, shape), dtype)
     return graph_of().add_node(_full(value, dtype, shape), (), shared=True).outputs[0]
 
 

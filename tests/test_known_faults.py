@@ -233,3 +233,14 @@ class TestOverTime:
         sd.save(g, tmp_path / "chain.sdg")
         found = sd.run(sd.load(tmp_path / "chain.sdg").outputs, {"x": [1, 2, 3]})
         np.testing.assert_array_equal(found, [[1, 2, 3], [1, 1, 1]])
+
+
+@pytest.mark.kernels
+def test_a_product_of_sizes_does_not_wrap(any_device, g):
+    x = g.placeholder("x", ("n",))
+    pairs, feeds = x.shape[0] * (x.shape[0] - 1), {x: np.zeros(70_000)}
+    outputs = [g.constant(0, dtype) - pairs for dtype in ("float32", "int64")]
+    found = sd.run(outputs, feeds, device=any_device)
+    assert found == [np.float32(-70_000 * 69_999), -70_000 * 69_999]
+    with pytest.raises(sd.FeedError, match="must fit in int32"):
+        sd.run(g.constant(0) + pairs, feeds, device=any_device)

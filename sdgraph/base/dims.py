@@ -71,7 +71,7 @@ class Quotient(Atom):
     """`numerator // denominator`, rounded down, for a positive denominator."""
 
     def __new__(cls, numerator: Size, denominator: Size) -> Quotient:
-        self = super().__new__(cls, f"({_key(numerator)})//({_key(denominator)})")
+        self = super().__new__(cls, f"({text_of(numerator)})//({text_of(denominator)})")
         self.operands = (numerator, denominator)
         self.varies = varies(numerator) or varies(denominator)
         self.nonnegative = is_nonnegative(numerator)
@@ -100,7 +100,7 @@ class Ramp(Atom):
     """`max(operand, 0)`, from which every minimum and maximum is made."""
 
     def __new__(cls, operand: Dim) -> Ramp:
-        self = super().__new__(cls, f"ramp({_key(operand)})")
+        self = super().__new__(cls, f"ramp({text_of(operand)})")
         self.operands = (operand,)
         self.varies = varies(operand)
         return self
@@ -348,7 +348,8 @@ def is_nonnegative(size: Size) -> bool:
     return low is not None and is_nonnegative(low)
 
 
-def _key(size: Size) -> str:
+def text_of(size: Size) -> str:
+    """A text that is equal only for equal forms, to name an atom that is made of `size`."""
     text = format_terms(size, str.__str__)
     if len(text) > _MAX_TEXT:
         raise LimitError("a symbolic size is too complex: its quotients are nested too deeply")
