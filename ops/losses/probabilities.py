@@ -51,8 +51,8 @@ class BinaryLogLoss(Op):
 class BinaryCrossEntropy(Loss):
     def expand(self, input: Variable, target: Variable, weight: Variable) -> Variables:
         p, target = paired(input, target)
-        outside = where(p < 0, True, p > 1)
-        p = self.checked(p, where(outside, False, True), "a probability is outside [0, 1]")
+        outside = (p < 0) | (p > 1) | (target < 0) | (target > 1)
+        p = self.checked(p, ~outside, "a probability or a target is outside [0, 1]")
         return [self.reduce(_times(BinaryLogLoss().single(p, target), weight, "weight"))]
 
 
@@ -89,7 +89,7 @@ class KlDiv(Loss):
 def binary_cross_entropy(
     input: Operand, target: Operand, weight: Operand | None = None, *, reduction: Reduction = "mean"
 ) -> Variable:
-    """`-(t * log(p) + (1 - t) * log(1 - p))`, by `weight`. A `p` outside [0, 1] fails the run."""
+    """`-(t * log(p) + (1 - t) * log(1 - p))`, by `weight`. Either outside [0, 1] fails the run."""
     return BinaryCrossEntropy(reduction=reduction).single(input, target, _or_one(weight))
 
 

@@ -74,6 +74,7 @@ def test_other_data_out_of_range_fails_the_run(g):
     x = g.placeholder("x", (2,))
     for loss, message in (
         (losses.binary_cross_entropy(x, np.ones(2)), r"outside \[0, 1\]"),
+        (losses.binary_cross_entropy([0.5, 0.5], x), r"outside \[0, 1\]"),
         (losses.cosine_embedding_loss(x, x, 0), "not 1 or -1"),
     ):
         with pytest.raises(sd.Error, match=message):
