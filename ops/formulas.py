@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from sdgraph.base.dtypes import DTYPES, FLOATS, Array, DType, common_dtype, require_dtype
+from sdgraph.base.exports import named
 from sdgraph.graph.building import core
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Gradients, Variables, register_op
@@ -92,7 +93,7 @@ def unary(
     def function(x: Operand, /) -> Variable:
         return op.single(x)
 
-    return core(_named(function, name, doc))
+    return core(named(function, name, doc))
 
 
 def float_function(
@@ -119,16 +120,10 @@ def binary(
     def function(x1: Operand, x2: Operand, /) -> Variable:
         return op.single(x1, x2)
 
-    return core(_named(function, name, doc))
+    return core(named(function, name, doc))
 
 
 def _register(name: str, **attributes: Any) -> FormulaOp:
     title = name.title().replace("_", "")
     cls: type[FormulaOp] = type(title, (FormulaOp,), {"__module__": __name__, **attributes})
     return register_op(name)(cls)()
-
-
-def _named(function: Callable[..., Variable], name: str, doc: str) -> Callable[..., Variable]:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return function

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from sdgraph.base.errors import UnsupportedError
+from sdgraph.base.exports import named
 
 __all__ = [
     "argwhere",
@@ -30,9 +31,8 @@ def _refused(name: str, alternative: str) -> Callable[..., NoReturn]:
         )
 
     ALTERNATIVES[name] = alternative
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"Raises `UnsupportedError`, since sizes cannot be data. Use {alternative}."
-    return function
+    doc = f"Raises `UnsupportedError`, since sizes cannot be data. Use {alternative}."
+    return named(function, name, doc)
 
 
 argwhere = _refused("argwhere", _POSITIONS)

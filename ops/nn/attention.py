@@ -19,8 +19,9 @@ from sdgraph.graph.op import Op, Variables, register_op
 from sdgraph.graph.operands import as_variable, cast, graph_of, promoted
 from sdgraph.graph.tape import recording
 from sdgraph.graph.variable import Operand, Variable
+from sdgraph.ops.nn.arguments import require_rate
 from sdgraph.ops.nn.attention_sweeps import Attend, SweepConfig
-from sdgraph.ops.nn.dropout import dropout_factor, require_rate
+from sdgraph.ops.nn.dropout import dropout_factor
 from sdgraph.ops.views import broadcast_to, expand_dims, reshape
 
 __all__ = ["attention"]

@@ -13,24 +13,20 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import InlineOp
 from sdgraph.graph.op import Op, Variables, register_op
-from sdgraph.graph.operands import as_variable, cast, literal_of, promoted
+from sdgraph.graph.operands import cast, literal_of, promoted
 from sdgraph.graph.tape import recording_of
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import Index
 from sdgraph.kernels.scalars import Expr
 from sdgraph.kernels.values import Value
+from sdgraph.ops.nn.arguments import as_mode, require_rate
 from sdgraph.ops.random_bits import StreamConfig, run_key
 
 __all__ = ["dropout"]
 
 #: The bits of each draw that decide whether to drop. A float32 holds a rate to as many.
 PRECISION = 24
-
-
-def require_rate(config: Config, name: str) -> None:
-    """Raise `ConfigError` unless the field `name` is a probability."""
-    config.require(name, 0 <= getattr(config, name) <= 1, "from 0 to 1")
 
 
 @dataclass(frozen=True)
@@ -137,4 +133,4 @@ def dropout(
     op = Dropout(DropoutConfig(p, as_axes(shared_axes, x.ndim)))
     if op.config.p == 0:
         return x
-    return op.single(x) if training is None else op.single(x, as_variable(training, x.graph))
+    return op.single(x) if training is None else op.single(x, as_mode(training, x.graph))

@@ -11,7 +11,7 @@ from sdgraph.base.shapes import require_shape
 from sdgraph.graph.building import transaction
 from sdgraph.graph.config import Config
 from sdgraph.graph.variable import Variable
-from sdgraph.ops.nn.dropout import require_rate
+from sdgraph.ops.nn.arguments import require_rate
 from sdgraph.ops.views import expect_shape
 
 _LAYOUTS = {"".join(order) + "V" for axes in ("BT", "BMT") for order in permutations(axes)}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sdgraph.base.dtypes import accumulator, bool_
+from sdgraph.base.dtypes import accumulator
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import Axes, as_axes, as_axis, require_equal, size_of
 from sdgraph.graph.building import builder
@@ -19,6 +19,7 @@ from sdgraph.ops.arithmetic import square
 from sdgraph.ops.casting import widened
 from sdgraph.ops.comparison import where
 from sdgraph.ops.exponential import rsqrt
+from sdgraph.ops.nn.arguments import as_count, as_mode
 from sdgraph.ops.reductions import mean, sum
 from sdgraph.ops.views import aligned_with, reshape
 
@@ -180,9 +181,7 @@ def group_norm(
     """Standardise each group of neighbouring channels of each sample. `axis` has the channels."""
     x = as_variable(x)
     axis = _channel_axis(x, axis, 2)
-    if not isinstance(num_groups, int | np.integer) or num_groups < 1:
-        raise ConfigError(f"num_groups must be a positive int, got {num_groups!r}")
-    groups, channels = int(num_groups), x.shape[axis]
+    groups, channels = as_count(num_groups, "num_groups"), x.shape[axis]
     require_equal(channels % groups, 0, f"num_groups={groups} must divide the {channels} channels")
     grouped = reshape(x, (*x.shape[:axis], groups, channels // groups, *x.shape[axis + 1 :]))
     axes = tuple(other for other in range(1, grouped.ndim) if other != axis)
@@ -236,17 +235,12 @@ def batch_norm(
         raise ConfigError(f"momentum must be from 0 to 1, got {momentum!r}")
     if (running_mean is None) != (running_var is None):
         raise ConfigError("give both running_mean and running_var, or neither")
-    training = True if running_mean is None else training
-    mode = graph.training if training is None else as_variable(training, graph)
-    if (mode.shape, mode.dtype) != ((), bool_):
-        raise ConfigError(f"training must be None, a bool or a bool scalar, got {training!r}")
+    mode = as_mode(True if running_mean is None else training, graph)
 
     def channels(operand: Operand | None, default: int, what: str) -> Variable:
-        return (
-            graph.literal(default, x.dtype)
-            if operand is None
-            else aligned_with(x, [axis], operand, what)
-        )
+        if operand is None:
+            return graph.literal(default, x.dtype)
+        return aligned_with(x, [axis], operand, what)
 
     op = BatchNorm(config)
     running = channels(running_mean, 0, "running_mean"), channels(running_var, 1, "running_var")

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Protocol
 
 from sdgraph.base.dtypes import DType, accumulator, float32, int32
 from sdgraph.base.errors import ConfigError, ShapeError
+from sdgraph.base.exports import named
 from sdgraph.base.shapes import Shape, size_of
 from sdgraph.graph.building import builder
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
@@ -177,12 +178,6 @@ def _register(name: str, kind: type[_Pool], config: type[ImageConfig]) -> type[_
     return register_op(name)(type(name, (kind,), {"config_class": config, "__module__": __name__}))
 
 
-def _published(function: Callable[..., Variable], name: str, doc: str) -> Callable[..., Variable]:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return builder(function)
-
-
 def _sliding(name: str, kind: type[_Pool], config: type[PoolConfig], doc: str) -> PoolFunction:
     op = _register(name, kind, config)
 
@@ -190,7 +185,7 @@ def _sliding(name: str, kind: type[_Pool], config: type[PoolConfig], doc: str) -
         return op(config, **settings).single(x)
 
     usage = f"The fields of `{config.__name__}` may be given as keywords."
-    return _published(pool, name, f"{doc}\n\n{usage}")
+    return builder(named(pool, name, f"{doc}\n\n{usage}"))
 
 
 def _adaptive(
@@ -205,7 +200,7 @@ def _adaptive(
         "The windows are PyTorch's: as even as they can be, and overlapping where the sizes do not "
         "divide. An int stands for every axis, and None keeps an axis as it is."
     )
-    return _published(pool, name, f"{doc}\n\n{usage}")
+    return builder(named(pool, name, f"{doc}\n\n{usage}"))
 
 
 _MAX = "The greatest pixel of each window. NaN wins, and the first of a tie gets the gradient."

@@ -23,6 +23,7 @@ from sdgraph.ops.casting import widened
 from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
 from sdgraph.ops.lookups import take
+from sdgraph.ops.nn.arguments import as_count
 from sdgraph.ops.views import aligned_with, broadcast_to, expand_dims, permute_dims, reshape
 
 __all__ = ["depth_to_space", "interpolate", "pixel_shuffle", "pixel_unshuffle", "space_to_depth"]
@@ -125,9 +126,7 @@ def interpolate(
     return Interpolate(InterpolateConfig(size, scale_factor, mode, align_corners)).single(x)
 
 
-def _image(x: Operand, block: int, order: Order) -> Variable:
-    if not isinstance(block, int) or block < 1:
-        raise ConfigError(f"the block's size must be a positive int, got {block!r}")
+def _image(x: Operand, order: Order) -> Variable:
     if order not in ("DCR", "CRD"):
         raise ConfigError(f"order must be 'DCR' or 'CRD', got {order!r}")
     x = as_variable(x)
@@ -143,7 +142,7 @@ def depth_to_space(x: Operand, block: int, order: Order = "DCR") -> Variable:
     The channels are read as `(row, column, channel)`, or in order `"CRD"` as `(channel, row,
     column)`. The orders have ONNX's names.
     """
-    x = _image(x, block, order)
+    x, block = _image(x, order), as_count(block, "the block's size")
     batch, height, width, depth = x.shape
     channels = depth // block**2
     require_equal(channels * block**2, depth, f"{block} squared must divide the channels")
@@ -157,7 +156,7 @@ def depth_to_space(x: Operand, block: int, order: Order = "DCR") -> Variable:
 @builder
 def space_to_depth(x: Operand, block: int, order: Order = "DCR") -> Variable:
     """The inverse of `depth_to_space`."""
-    x = _image(x, block, order)
+    x, block = _image(x, order), as_count(block, "the block's size")
     batch, height, width, channels = x.shape
     for size in (height, width):
         require_equal(size // block * block, size, f"{block} must divide the height and width")

@@ -2,11 +2,12 @@
 
 from sdgraph.base.errors import ConfigError
 from sdgraph.graph.building import builder
-from sdgraph.graph.operands import as_variable, cast, promoted
+from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.casting import stop_gradient, widened
 from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
+from sdgraph.ops.nn.arguments import as_mode
 from sdgraph.ops.nn.softmax import softmax
 from sdgraph.ops.random import gumbel, uniform
 from sdgraph.ops.reductions import argmax
@@ -24,7 +25,7 @@ def rrelu(
     By default `training` is the run's mode.
     """
     (x,) = promoted(x, floating=True)
-    mode = x.graph.training if training is None else as_variable(training, x.graph)
+    mode = as_mode(training, x.graph)
     drawn = uniform(x.shape, lower, upper, dtype=x.dtype, graph=x.graph)
     return where(x > 0, x, x * where(mode, drawn, (lower + upper) / 2))
 

@@ -1,6 +1,10 @@
-"""Collects a namespace's public names from the files that define them."""
+"""Public names: those that a namespace collects from its files, and those of made functions."""
 
 import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def star_exports(package: str) -> list[str]:
@@ -17,3 +21,10 @@ def star_exports(package: str) -> list[str]:
             if namespace.get(name) is getattr(module, name)
         }
     )
+
+
+def named(function: Function, name: str, doc: str) -> Function:
+    """A function that a factory made, with the name and the docstring that users will see."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function

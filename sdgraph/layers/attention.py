@@ -14,9 +14,10 @@ from sdgraph.graph.config import register_config, resolve
 from sdgraph.graph.initializers import Initializer, glorot_uniform, zeros
 from sdgraph.graph.operands import as_variable, graph_of
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.layers.parameters import count, features, layer
+from sdgraph.layers.parameters import features, layer
 from sdgraph.ops import minimum, nn
 from sdgraph.ops.creation import iota
+from sdgraph.ops.nn.arguments import as_count
 from sdgraph.ops.nn.multi_head_config import AttentionConfig
 
 __all__ = ["multi_head_attention"]
@@ -82,7 +83,7 @@ def multi_head_attention(
 
 
 def _defaults(q: Variable, k: Variable, v: Variable, given: dict[str, Any]) -> dict[str, Any]:
-    heads, width = count(given.get("num_heads"), "num_heads"), features(q)  # type: ignore[arg-type]
+    heads, width = as_count(given.get("num_heads"), "num_heads"), features(q)
     chosen = given.get("q_proj_size", given.get("k_proj_size"))
     if chosen is None and width % heads:
         raise ConfigError(

@@ -5,14 +5,16 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from sdgraph.base.errors import ConfigError
+from sdgraph.base.exports import named
 from sdgraph.base.shapes import require_equal
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import resolve
 from sdgraph.graph.initializers import Initializer, uniform
 from sdgraph.graph.operands import as_variable
 from sdgraph.graph.variable import Variable
-from sdgraph.layers.parameters import count, layer, width
+from sdgraph.layers.parameters import layer, width
 from sdgraph.ops import nn
+from sdgraph.ops.nn.arguments import as_count
 from sdgraph.ops.nn.convolution_config import (
     Conv1DConfig,
     Conv2DConfig,
@@ -92,7 +94,7 @@ def _convolution(function: Callable[..., Variable], kind: type[ConvConfig]) -> C
         config: ConvConfig | None = None,
         **settings: Any,
     ) -> Variable:
-        x, filters = as_variable(x), count(filters, "filters")
+        x, filters = as_variable(x), as_count(filters, "filters")
         config, kernel, channels = _describe(x, kind, config, kernel, settings)
         grouped, whole = (filters, channels) if transposed else (channels, filters)
         groups = config.groups
@@ -102,9 +104,8 @@ def _convolution(function: Callable[..., Variable], kind: type[ConvConfig]) -> C
             return function(x, weight, own.bias(bias, (filters,), bias_init), config=config)
 
     channels = "filters / groups, inputs" if transposed else "inputs / groups, filters"
-    convolve.__name__ = convolve.__qualname__ = function.__name__
-    convolve.__doc__ = f"`sd.nn.{function.__name__}`, with a `weight` of `(*kernel, {channels})`."
-    return builder(convolve)
+    doc = f"`sd.nn.{function.__name__}`, with a `weight` of `(*kernel, {channels})`."
+    return builder(named(convolve, function.__name__, doc))
 
 
 conv1d = _convolution(nn.conv1d, Conv1DConfig)
@@ -130,7 +131,7 @@ def depthwise_conv2d(
     **settings: Any,
 ) -> Variable:
     """`sd.nn.depthwise_conv2d`, with a `weight` of shape `(kH, kW, channels, multiplier)`."""
-    x, multiplier = as_variable(x), count(multiplier, "multiplier")
+    x, multiplier = as_variable(x), as_count(multiplier, "multiplier")
     config, kernel, channels = _describe(x, Conv2DConfig, config, kernel, settings)
     with layer(x, "depthwise_conv2d", name, reuse) as own:
         init = init or _depthwise_init(kernel, multiplier)
@@ -156,7 +157,7 @@ def separable_conv2d(
 ) -> Variable:
     """`sd.nn.separable_conv2d`, with `depthwise_weight`, `pointwise_weight` and `bias`."""
     x = as_variable(x)
-    filters, multiplier = count(filters, "filters"), count(multiplier, "multiplier")
+    filters, multiplier = as_count(filters, "filters"), as_count(multiplier, "multiplier")
     config, kernel, channels = _describe(x, Conv2DConfig, config, kernel, settings)
     with layer(x, "separable_conv2d", name, reuse) as own:
         first_init = init or _depthwise_init(kernel, multiplier)

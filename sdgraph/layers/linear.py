@@ -11,8 +11,9 @@ from sdgraph.graph.config import register_config
 from sdgraph.graph.initializers import Initializer, constant, normal
 from sdgraph.graph.operands import as_variable
 from sdgraph.graph.variable import Variable
-from sdgraph.layers.parameters import count, features, layer
+from sdgraph.layers.parameters import features, layer
 from sdgraph.ops import nn
+from sdgraph.ops.nn.arguments import as_count
 
 __all__ = ["dense", "embedding", "prelu"]
 
@@ -29,7 +30,7 @@ def dense(
     bias_init: Initializer | None = None,
 ) -> Variable:
     """`x @ weight + bias` on the last axis, with a `weight` of shape `(inputs, units)`."""
-    x, units = as_variable(x), count(units, "units")
+    x, units = as_variable(x), as_count(units, "units")
     with layer(x, "dense", name, reuse) as own:
         weight = own.parameter("weight", (features(x), units), init)
         return nn.linear(x, weight, own.bias(bias, (units,), bias_init))
@@ -51,7 +52,7 @@ def embedding(
 
     The row `padding_idx` starts as zeros, and gets no gradient.
     """
-    indices, shape = as_variable(indices), (count(rows, "rows"), count(width, "width"))
+    indices, shape = as_variable(indices), (as_count(rows, "rows"), as_count(width, "width"))
     with layer(indices, "embedding", name, reuse, as_dtype(dtype)) as own:
         init = init or normal()
         if padding_idx is not None:
@@ -70,7 +71,7 @@ def prelu(
     init: Initializer | None = None,
 ) -> Variable:
     """`sd.nn.prelu`, whose `weight` has one slope, or one for each of `axis`, at first 0.25."""
-    x, shape = as_variable(x), (count(num_parameters, "num_parameters"),)
+    x, shape = as_variable(x), (as_count(num_parameters, "num_parameters"),)
     with layer(x, "prelu", name, reuse) as own:
         return nn.prelu(x, own.parameter("weight", shape, init or constant(0.25)), axis=axis)
 

@@ -1,7 +1,6 @@
 """How a layer names its parameters, and creates them or finds them again."""
 
 import itertools
-import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -67,13 +66,6 @@ def layer(
         dtype = x.dtype if x.dtype.kind == "f" else float32
     with graph.scope(name):
         yield Parameters(graph, dtype, reuse)
-
-
-def count(value: int, what: str) -> int:
-    """An argument that must be a positive int."""
-    if not hasattr(value, "__index__") or operator.index(value) < 1:
-        raise ConfigError(f"{what} must be a positive int, got {value!r}")
-    return operator.index(value)
 
 
 def width(size: Size, what: str = "the input's last axis") -> int:

@@ -6,8 +6,9 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.initializers import Initializer, uniform
 from sdgraph.graph.operands import as_variable
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.layers.parameters import Parameters, count, features, layer
+from sdgraph.layers.parameters import Parameters, features, layer
 from sdgraph.ops import nn
+from sdgraph.ops.nn.arguments import as_count
 
 __all__ = ["gru", "lstm"]
 
@@ -44,7 +45,7 @@ def lstm(
     bias_init: Initializer | None = None,
 ) -> tuple[Variable, tuple[Variable, Variable]]:
     """`sd.nn.lstm`, with `weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`."""
-    x, units = as_variable(x), count(units, "units")
+    x, units = as_variable(x), as_count(units, "units")
     with layer(x, "lstm", name, reuse) as own:
         parameters = _parameters(own, (features(x), 4, units), bias, init, bias_init)
         return nn.lstm(x, *parameters, state=state, lengths=lengths, reverse=reverse)
@@ -65,7 +66,7 @@ def gru(
     bias_init: Initializer | None = None,
 ) -> tuple[Variable, Variable]:
     """`sd.nn.gru`, with `weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`."""
-    x, units = as_variable(x), count(units, "units")
+    x, units = as_variable(x), as_count(units, "units")
     with layer(x, "gru", name, reuse) as own:
         parameters = _parameters(own, (features(x), 3, units), bias, init, bias_init)
         return nn.gru(x, *parameters, state=state, lengths=lengths, reverse=reverse)
