@@ -1,17 +1,11 @@
 """Checks on data. A failed one stops the run's updates, and is raised by the next read-back."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
-
-import numpy as np
 
 from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import (
     INTEGERS,
-    Array,
-    DType,
-    bool_,
     int32,
     promote,
     require_dtype,
@@ -37,19 +31,9 @@ class CheckConfig(Config):
 class Check(CheckOp):
     config: CheckConfig
 
-    def infer_dtypes(self, x: DType, condition: DType) -> Sequence[DType]:
-        require_dtype(condition, (bool_,), "the condition's dtype")
-        return [x]
-
     def failure(self) -> Error:
         kind = OutOfRangeError if self.config.problem == "range" else NotFiniteError
         return kind(self.config.message)
-
-    def expression(self, x: str, condition: str) -> str:
-        return x
-
-    def reference(self, x: Array, condition: Array) -> Sequence[Array]:
-        return np.broadcast_arrays(x, condition)[:1]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         return [cotangents[0], None]

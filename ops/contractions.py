@@ -158,10 +158,8 @@ def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Variable:
     """The dot products of the lines along `axis`. The other axes broadcast."""
     a, b = (moveaxis(x, axis, -1) for x in promoted(x1, x2))
     require_dtype(a.dtype, NUMBERS, "the dtype")
-    b, wide = (
-        expect_shape(b, (*b.shape[:-1], a.shape[-1]), "with `axis` last, x2"),
-        accumulator(a.dtype),
-    )
+    b = expect_shape(b, (*b.shape[:-1], a.shape[-1]), "with `axis` last, x2")
+    wide = accumulator(a.dtype)
     return cast(reductions.sum(cast(a, wide) * cast(b, wide), -1, dtype=wide), a.dtype)
 
 

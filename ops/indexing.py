@@ -254,9 +254,7 @@ def _span(item: slice, size: Size) -> tuple[Size, int, Size]:
             return default
         return minimum(maximum(_from_front(as_size(given), size), low), high)
 
-    start, stop = (
-        bound(item.start, low if step > 0 else high),
-        bound(item.stop, high if step > 0 else low),
-    )
+    start = bound(item.start, low if step > 0 else high)
+    stop = bound(item.stop, high if step > 0 else low)
     distance = maximum(stop - start if step > 0 else start - stop, 0)
     return start, step, ceil_divide(distance, abs(step))

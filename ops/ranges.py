@@ -170,11 +170,8 @@ def one_hot(
 ) -> Variable:
     """A new axis with 1 at each index and 0 elsewhere. An index outside the axis fails the run."""
     indices, num_classes = as_variable(indices), as_size(num_classes)
-    indices, axis = (
-        checked_classes(indices, num_classes, "one_hot"),
-        as_axis(axis, indices.ndim + 1),
-    )
-    classes = reshape(
-        iota(indices.graph, num_classes), (num_classes,) + (1,) * (indices.ndim - axis)
-    )
+    indices = checked_classes(indices, num_classes, "one_hot")
+    axis = as_axis(axis, indices.ndim + 1)
+    column = (num_classes,) + (1,) * (indices.ndim - axis)
+    classes = reshape(iota(indices.graph, num_classes), column)
     return cast(expand_dims(indices, axis) == classes, as_dtype(dtype, float32))

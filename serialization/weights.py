@@ -132,9 +132,8 @@ def _check_arguments(graph: Graph, layout: Layout, flattened: Flattened | None) 
     require_graph(graph)
     if layout not in get_args(Layout):
         raise ConfigError(f"layout must be 'native', 'torch' or 'dotted', got {layout!r}")
-    if flattened not in (
-        (None, "channels_first", "channels_last") if layout == "torch" else [None]
-    ):
+    orders = ("channels_first", "channels_last") if layout == "torch" else ()
+    if flattened is not None and flattened not in orders:
         raise ConfigError(
             "flattened must be 'channels_first' or 'channels_last', with layout='torch'; "
             f"got {flattened!r}"

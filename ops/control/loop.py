@@ -101,7 +101,7 @@ class Loop(LoopOp):
         return [int32, *results, *(() if self.steps is None else dtypes[: self.carried])]
 
     def infer_shapes(self, *shapes: Shape) -> Sequence[Shape]:
-        carried, scanned, captured = self._split(shapes)
+        carried, scanned, captured = self.split(shapes)
         body, steps = self.config.body, self.steps
         for shape in scanned:
             if not shape or steps is None:
@@ -120,7 +120,7 @@ class Loop(LoopOp):
         return (self.steps or 0) - 1 if self.config.reverse else 0
 
     def step(self, position: Variable, inputs: Variables) -> Variables:
-        carried, scanned, captured = self._split(inputs)
+        carried, scanned, captured = self.split(inputs)
         results = self.config.body(*carried, *(_row(x, position) for x in scanned), *captured)
         past = () if self.steps is None else carried
         return [position + (-1 if self.config.reverse else 1), *results, *past]
@@ -131,9 +131,8 @@ class Loop(LoopOp):
         self.config.body.require_same_draws(outputs[0])
         return _Backward(self, inputs, outputs, cotangents).gradients()
 
-    def _split(
-        self, items: Sequence[Item]
-    ) -> tuple[Sequence[Item], Sequence[Item], Sequence[Item]]:
+    def split(self, items: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item], Sequence[Item]]:
+        """The parts of `items` for the carried, the scanned and the captured inputs."""
         stop = self.carried + self.config.scanned
         return items[: self.carried], items[self.carried : stop], items[stop:]
 
@@ -169,7 +168,8 @@ def _row(x: Variable, position: Variable) -> Variable:
 class _Backward:
     """The gradient of a loop: a loop the other way, which repeats each step and pulls back.
 
-    It carries the cotangents of the carried values, and the sums for the captured ones.
+    It carries the cotangents of the carried values, and the sums for the captured ones. Values are
+    known by their numbers among the body's inputs or outputs, which agree for the carried ones.
     """
 
     def __init__(
@@ -177,7 +177,9 @@ class _Backward:
     ) -> None:
         self.op, self.inputs, self.last_position = op, inputs, outputs[0]
         count, results = op.carried, len(op.config.body.outputs)
-        self.past, (_, self.scanned, self.captured) = outputs[1 + results :], op._split(inputs)
+        self.past = outputs[1 + results :]
+        _, self.scanned, self.captured = op.split(inputs)
+        #: The cotangents of the carried floats after the last step.
         self.final = {n: cotangents[1 + n] for n in range(count) if inputs[n].dtype.kind == "f"}
         #: The cotangents of the stacked outputs that have one: the rows, then the past.
         self.stacked = {
@@ -186,8 +188,10 @@ class _Backward:
             if n >= count and cotangent.dtype.kind == "f" and not is_absent(cotangent)
         }
         floats = [n for n, x in enumerate(inputs) if n >= count and x.dtype.kind == "f"]
+        #: The scanned floats, whose cotangents are stacked, and the captured, whose are summed.
         self.rows = [n for n in floats if n < count + len(self.scanned)]
         self.sums = floats[len(self.rows) :]
+        #: The inputs that some cotangent gets to, which is known once a step has been traced.
         self.reached = set(self.final)
 
     def gradients(self) -> Gradients:
@@ -210,13 +214,8 @@ class _Backward:
     def _step(self, carried: Variables, rows: Variables) -> tuple[Variables, Variables]:
         body, split = self.op.config.body, len(self.past) + len(self.scanned)
         inputs = [*rows[:split], *self.captured]
-        seeds = dict(
-            zip(
-                [*self.final, *self.stacked],
-                [*carried[: len(self.final)], *rows[split:]],
-                strict=True,
-            )
-        )
+        seeds = dict(zip(self.final, carried, strict=False))
+        seeds.update(zip(self.stacked, rows[split:], strict=True))
         found = pull_through(body, inputs, [seeds.get(n) for n in range(len(body.outputs))])
         self.reached.update(n for n, cotangent in enumerate(found) if cotangent is not None)
 

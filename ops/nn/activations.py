@@ -226,10 +226,8 @@ def prelu(x: Operand, weight: Operand, *, axis: int = -1) -> Variable:
     x, weight = promoted(x, weight, floating=True)
     if weight.ndim > 1:
         raise ShapeError(f"the weight must be a scalar or a vector, got shape {weight.shape}")
-    shared = weight.size == 1
-    slope = (
-        reshape(weight, ())
-        if shared
-        else aligned_with(x, [as_axis(axis, x.ndim)], weight, "the weight")
-    )
+    if weight.size == 1:
+        slope = reshape(weight, ())
+    else:
+        slope = aligned_with(x, [as_axis(axis, x.ndim)], weight, "the weight")
     return where(x > 0, x, slope * where(x > 0, 0, x))

@@ -6,17 +6,15 @@ before anything multiplies them, so what they hold reaches no result and no grad
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdgraph.base.dims import Dim, Size, evaluate
-from sdgraph.base.dtypes import INTEGERS, Array, DType, bool_, int32, promote, require_dtype
+from sdgraph.base.dims import Dim, Size
+from sdgraph.base.dtypes import INTEGERS, int32, promote, require_dtype
 from sdgraph.base.errors import ConfigError, GraphError, ShapeError
 from sdgraph.base.shapes import (
-    ArrayType,
     Shape,
     require_at_least,
     require_equal,
@@ -24,16 +22,11 @@ from sdgraph.base.shapes import (
     require_shape,
 )
 from sdgraph.graph.building import builder
-from sdgraph.graph.config import Config, resolve
-from sdgraph.graph.kinds import InlineOp
+from sdgraph.graph.config import resolve
 from sdgraph.graph.op import Op, Variables, register_op
 from sdgraph.graph.operands import as_variable, cast, graph_of, literal_of, promoted
 from sdgraph.graph.tape import recording
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.code import Code
-from sdgraph.kernels.index import Index
-from sdgraph.kernels.scalars import Expr
-from sdgraph.kernels.values import Value
 from sdgraph.ops.arithmetic import maximum, minimum
 from sdgraph.ops.checks import checked_positions
 from sdgraph.ops.comparison import where
@@ -41,46 +34,12 @@ from sdgraph.ops.creation import iota
 from sdgraph.ops.joining import stack
 from sdgraph.ops.lookups import take
 from sdgraph.ops.nn.attention import attention
+from sdgraph.ops.nn.bounds import WithinBounds
 from sdgraph.ops.nn.dropout import dropout
 from sdgraph.ops.nn.multi_head_config import AttentionConfig
 from sdgraph.ops.views import broadcast_to, expand_dims, moveaxis, permute_dims, reshape, squeeze
 
 __all__ = ["AttentionConfig", "multi_head_attention"]
-
-
-@dataclass(frozen=True)
-class LengthConfig(Config):
-    length: Size
-
-
-@register_op("within_bounds")
-class WithinBounds(InlineOp):
-    """`output[..., j]` is whether `bounds[..., 0] <= j < bounds[..., 1]`. It is never stored."""
-
-    config: LengthConfig
-
-    def infer_dtypes(self, bounds: DType) -> Sequence[DType]:
-        require_dtype(bounds, (int32,), "the bounds' dtype")
-        return [bool_]
-
-    def infer_shapes(self, bounds: Shape) -> Sequence[Shape]:
-        require_shape(bounds, (*bounds[:-1], 2), "the bounds")
-        return [(*bounds[:-1], self.config.length)]
-
-    def element(self, code: Code, inputs: Sequence[Value], output: ArrayType, index: Index) -> Expr:
-        low, high = (inputs[0].at(code, (*index[:-1], side)) for side in (0, 1))
-        position = code.index(index[-1])
-        return code.let(f"({low} <= {position}) & ({position} < {high})", bool_)
-
-    def rereads(self, operand: Shape, output: Shape) -> bool:
-        return True
-
-    def is_view(self, inputs: Variables) -> bool:
-        return True
-
-    def reference(self, bounds: Array) -> Sequence[Array]:
-        positions = np.arange(evaluate(self.config.length, {}))
-        return [(bounds[..., :1] <= positions) & (positions < bounds[..., 1:])]
 
 
 class _Options(NamedTuple):

@@ -115,7 +115,7 @@ class ExtremePool(_Pool):
         return [reshape(sum(where(won, shares, 0), tap_axes(bands)), x.shape)]
 
     def _taps(self, x: Variable, bands: Sequence[Band]) -> Variable:
-        return gather_taps(self._images(x), bands, self.reduction(axes=()).identity(x.dtype))
+        return gather_taps(self._images(x), bands, self.reduction.identity(x.dtype))
 
 
 class MaxPool(ExtremePool):

@@ -81,10 +81,8 @@ class WindowConfig(ImageConfig):
                 self._set(name, sizes)
         if fields["padding"] not in ("valid", "same"):
             given = () if isinstance(fields["padding"], str) else fields["padding"]
-            if (
-                rank == 1 and isinstance(given, tuple) and list(map(type, given)) == [int, int]
-            ):  # (left, right)
-                given = (given,)
+            if rank == 1 and isinstance(given, tuple) and list(map(type, given)) == [int, int]:
+                given = (given,)  # one axis's (left, right)
             pairs = tuple((n, n) if isinstance(n, int) else n for n in self.per_axis(given))
             valid = len(pairs) == rank and min(map(min, pairs)) >= 0
             self.require("padding", valid, f"'valid', 'same', a size, or {rank} sizes or pairs")
