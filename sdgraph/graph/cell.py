@@ -4,7 +4,8 @@ A cell has a version and at most one replica for each device. A replica whose ve
 refreshed before it is used, so every executor sees the latest value.
 """
 
-from typing import Protocol
+import threading
+from typing import ClassVar, Protocol
 
 import numpy as np
 
@@ -21,6 +22,8 @@ class Replica(Protocol):
 class Cell:
     """A value that is either on the host, or on the one device that last changed it."""
 
+    #: Keeps a version with its source. It is never held while waiting for a device.
+    _lock: ClassVar[threading.RLock] = threading.RLock()
     _source: Array | Replica
 
     def __init__(self, array: Array) -> None:
@@ -30,22 +33,32 @@ class Cell:
 
     def read(self) -> Array:
         """The value, read-only. It never changes: an update makes a new array."""
-        version, source = self.version, self._source
+        with self._lock:
+            version, source = self.version, self._source
         if isinstance(source, np.ndarray):
             return source
         array = source.read()
         array.flags.writeable = False
-        if version == self.version:
-            self._source = array
+        with self._lock:
+            if version == self.version:
+                self._source = array
         return array
 
-    def write(self, array: Array) -> None:
-        """Take ownership of `array` as the new value."""
-        array.flags.writeable = False
-        self._source = array
-        self.version += 1
+    def write(self, source: Array | Replica) -> None:
+        """Take ownership of an array as the new value, or make a replica the only current copy."""
+        if isinstance(source, np.ndarray):
+            source.flags.writeable = False
+        with self._lock:
+            self._source = source
+            self.version += 1
 
-    def changed_on(self, replica: Replica) -> None:
-        """Note that a run has updated `replica`, which is now the only current copy."""
-        self._source = replica
-        self.version += 1
+    def update(self, source: Array | Replica, version: int) -> bool:
+        """`write` what a run made from `version`, and say whether it did.
+
+        A value that another thread has assigned since then stays, as if it came after the run.
+        """
+        with self._lock:
+            current = version == self.version
+            if current:
+                self.write(source)
+        return current

@@ -59,8 +59,8 @@ class Weight:
 
     def mark_updated(self) -> None:
         """Note that a run has written the buffer."""
-        self._cell.changed_on(self)
-        self._version = self._cell.version
+        if self._cell.update(self, self._version):
+            self._version += 1
 
     def read(self) -> Array:
         """Wait for the device, and return the value."""

@@ -204,11 +204,9 @@ class NumpyRunner:
         sizes = self._signature.sizes({x: data.shape for x, data in fed.items()})
         for _ in range(repeat):
             with self._updating if program.updates else nullcontext():
+                cells = [(x.cell, x.cell.version) for x in program.updates if x.cell]
                 results = [np.array(y, order="C") for y in evaluate(program, fed, sizes)]
-                for state, new in zip(
-                    program.updates, results[len(program.outputs) :], strict=True
-                ):
-                    assert state.cell is not None
-                    state.cell.write(new)
-        outputs = results[: len(program.outputs)]
+                outputs, values = results[: len(program.outputs)], results[len(program.outputs) :]
+                for (cell, version), value in zip(cells, values, strict=True):
+                    cell.update(value, version)
         return outputs if fetch else [DeviceArray(self._device, output) for output in outputs]

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import sdgraph as sd
+from sdgraph.runtime import runners
+from sdgraph.runtime.bound import BoundPlan
 from tests.ops.record import assert_close
 
 
@@ -141,6 +143,23 @@ def test_executors_on_any_device_see_the_latest_values(g):
     assert [counters[n].run() for n in (1, 2, 0, 1, 1, 0, 2)] == list(range(7))
     w.value = 100
     assert [counter.run() for counter in counters] == [100, 101, 102]
+
+
+def test_a_value_assigned_during_a_run_is_not_lost(any_device, g, monkeypatch):
+    w = g.parameter("w", value=10.0)
+    step = sd.Executor(w, updates={w: w + 1}, device=any_device)
+    owner, name = (runners, "evaluate") if any_device.is_numpy else (BoundPlan, "encode")
+    original = getattr(owner, name)
+
+    def then_assign(*arguments):
+        result = original(*arguments)
+        w.value = 100
+        return result
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, then_assign)
+        assert step.run() == 10
+    assert (w.value, step.run(), w.value) == (100, 100, 101)
 
 
 def test_a_failed_check_holds_back_updates_until_it_is_read(device, g, model):
