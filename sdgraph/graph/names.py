@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from sdgraph.base.errors import GraphError, UnknownNameError
 from sdgraph.graph.building import on_failure
 from sdgraph.graph.registry import suggest
 from sdgraph.graph.variable import Variable
 
+#: The open scopes of this thread, innermost first. Compiling opens some, so they are not shared.
+_scopes: ContextVar[tuple[tuple["Names", str], ...]] = ContextVar("scopes", default=())
+
 
 class Names:
     """Every variable of a graph has exactly one name. A generated one ends in `:` and a number."""
 
     def __init__(self) -> None:
-        self.prefix = ""
         self._variables: dict[str, Variable] = {}
         self._generated = 0
 
@@ -26,14 +29,19 @@ class Names:
             raise UnknownNameError(f"the graph has no variable named {name!r}{hint}")
         return self._variables[name]
 
+    @property
+    def prefix(self) -> str:
+        """What this thread's scope puts before a name."""
+        return next((prefix for names, prefix in _scopes.get() if names is self), "")
+
     @contextmanager
     def scope(self, prefix: str) -> Iterator[None]:
         """Use `prefix` for the names given inside the block."""
-        outer, self.prefix = self.prefix, prefix
+        token = _scopes.set(((self, prefix), *_scopes.get()))
         try:
             yield
         finally:
-            self.prefix = outer
+            _scopes.reset(token)
 
     def qualified(self, name: str) -> str:
         """`name` under the current scope."""

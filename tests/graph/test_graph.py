@@ -1,5 +1,7 @@
 """Declaring: leaves, names, inference, errors and display."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -206,3 +208,9 @@ class TestDisplay:
         assert r'label="x\"\\n<b>\n' in named.to_dot()
         monkeypatch.setenv("PATH", "")
         assert "&lt;b&gt;" in named._repr_mimebundle_()["text/html"]
+
+
+def test_a_scope_belongs_to_the_thread_that_opened_it(g):
+    with g.scope("mine"), ThreadPoolExecutor(1) as pool:
+        theirs = pool.submit(g.parameter, "w", ()).result()
+        assert (theirs.name, g.parameter("w", ()).name) == ("w", "mine/w")
