@@ -141,6 +141,11 @@ class Code:
         self.line(f"let {name} = {text};")
         return counter(name, extent)
 
+    def own_position(self, count: Size) -> Size:
+        """Give each of `count` invocations its number, and end those that are left over."""
+        self.line(f"if (invocation >= {self.index(count)}) {{ return; }}")
+        return self.counter("own", "invocation", count)
+
     def remember(self, key: Hashable, compute: Callable[[], Expr]) -> Expr:
         """`compute()`, unless an enclosing block has its result under `key`."""
         for block in self._blocks:

@@ -110,9 +110,7 @@ class Cumulate(Kernel[CumulateSchedule]):
             return [code.snapshot(f"select({b}, {own}, {alone})", dtype) for b, own in choices]
 
         with code.main():
-            code.line(f"if (invocation >= {code.index(invocations)}) {{ return; }}")
-            own = code.counter("own", "invocation", invocations)
-            item, part, column = unflatten(own, (outer, count, inner))
+            item, part, column = unflatten(code.own_position(invocations), (outer, count, inner))
             before = [carry.at(code, (item, part - 1, column)) for carry in carries]
             total = [Expr(f"total{number}", dtype) for number in range(len(sources))]
             for name in total:

@@ -70,8 +70,7 @@ class StoreRow(Kernel[PointwiseSchedule]):
         row, width = self.row, schedule.width
         code, count = Code(schedule.workgroup_size, vectorise=width > 1), row.size // width
         with code.main():
-            code.line(f"if (invocation >= {code.index(count)}) {{ return; }}")
-            first = code.counter("first", "invocation", count) * width
+            first = code.own_position(count) * width
             position = code.as_index(self.position.at(code, ()), self.stack.shape[0])
             values = [row.at(code, unflatten(first + lane, row.shape)) for lane in range(width)]
             code.store(self.stack, position * row.size + first, values)

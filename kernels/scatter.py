@@ -63,8 +63,7 @@ class Scatter(Kernel[ScatterSchedule]):
         total = batch * owners * (columns // width)
         with code.main():
             code.will_store(self.output, width)
-            code.line(f"if (invocation >= {code.index(total)}) {{ return; }}")
-            own = code.counter("own", "invocation", total)
+            own = code.own_position(total)
             item, owner, column = unflatten(own, (batch, owners, columns // width))
             start = code.index(setting("first", first))
             stop = f"min({start} + {_CHUNK}, {code.index(count)})"

@@ -12,9 +12,8 @@ from typing import NamedTuple
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size, Sizes, ceil_divide, evaluate
 from sdgraph.base.dtypes import int32
-from sdgraph.base.shapes import Shape, size_of
 from sdgraph.kernels.code import Code
-from sdgraph.kernels.index import Index, flatten, setting, unflatten
+from sdgraph.kernels.index import flatten, setting, unflatten
 from sdgraph.kernels.kernel import Kernel, Launch
 from sdgraph.kernels.scalars import Expr, apply_formula
 from sdgraph.kernels.values import Tensor, Value
@@ -74,7 +73,7 @@ class Sort(Kernel[SortSchedule]):
         code, keys = Code(schedule.workgroup_size), self.keys
         length = keys.shape[1]
         with code.main():
-            row, column = _own_index(code, keys.shape)
+            row, column = unflatten(code.own_position(keys.size), keys.shape)
             key, place = keys.at(code, (row, column)), code.index(column)
             code.line(f"let start = {place} & {-schedule.run};\nvar rank = 0;")
             stop = f"min(start + {schedule.run}, {code.index(length)})"
@@ -98,10 +97,10 @@ class Sort(Kernel[SortSchedule]):
             return keys.at(code, (row, code.counter(name, column, length)))
 
         with code.main():
-            row, own = _own_index(code, (rows, pieces))
+            row, share = unflatten(code.own_position(rows * pieces), (rows, pieces))
             width = code.index(setting("width", schedule.run << number))
             wanted, size = code.index(self.output.shape[1]), code.index(length)
-            first = code.index(own * piece)
+            first = code.index(share * piece)
             code.line(f"""
                 let done = {first} & ({width} - 1 + {width});
                 let left = {first} - done;
@@ -147,7 +146,7 @@ class Bisect(Kernel[int]):
     def launches(self, schedule: int) -> list[Launch]:
         code, (length,) = Code(schedule), self.keys.shape
         with code.main():
-            index = _own_index(code, self.queries.shape)
+            index = unflatten(code.own_position(self.queries.size), self.queries.shape)
             query = self.queries.at(code, index)
             code.line(f"var low = 0;\nvar high = {code.index(length)};")
             with code.block("while (low < high)"):
@@ -163,12 +162,6 @@ class Bisect(Kernel[int]):
 def _workgroup_size(device: DeviceInfo) -> int:
     size = 128 if device.schedule == "gpu" else 32
     return device.workgroup_size or min(size, device.max_workgroup_size)
-
-
-def _own_index(code: Code, shape: Shape) -> Index:
-    """Give each invocation one index into `shape`, and end those that are left over."""
-    code.line(f"if (invocation >= {code.index(size_of(shape))}) {{ return; }}")
-    return unflatten(code.counter("own", "invocation", size_of(shape)), shape)
 
 
 def _less(a: Expr, b: Expr) -> str:
