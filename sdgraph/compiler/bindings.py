@@ -40,7 +40,7 @@ class Bindings:
     @classmethod
     def of(cls, device: DeviceInfo, extents: Iterable[Extent], sizes: Sizes) -> "Bindings":
         """For these sizes. It is the same for all sizes at which nothing is too large."""
-        step = 1 << device.max_binding_bytes.bit_length() - 1
+        step = 2 ** (device.max_binding_bytes.bit_length() - 1)  # so that every offset is aligned
         needed = {(n, dtype): stored_bytes(evaluate(n, sizes), dtype) for n, dtype in extents}
         large = [
             (extent, Segments(-(-nbytes // step), step))

@@ -62,7 +62,7 @@ def view_of(tensor: Tensor, variable: Variable) -> Value:
 
 
 def failure_number(node: Node) -> int:
-    """What a check leaves in the status word. It is the same in every executor."""
+    """What a check leaves in the status word. A positive int32, the same in every executor."""
     return zlib.crc32(f"{node.op!r} {node.location!r}".encode(errors="replace")) >> 1 | 1
 
 

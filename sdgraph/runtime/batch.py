@@ -9,10 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sdgraph.runtime.commands import Commands
-from sdgraph.runtime.gpu import Binding, Gpu, Handle, Pipeline
-
-#: WebGPU's default alignment for the offset of a binding.
-_ALIGNMENT = 256
+from sdgraph.runtime.gpu import ALIGNMENT, Binding, Gpu, Handle, Pipeline
 
 
 class Batch:
@@ -37,7 +34,7 @@ class Batch:
         for value in arguments:
             if isinstance(value, bytes) and value not in self._offsets:
                 self._offsets[value] = len(self._uniforms)
-                self._uniforms += value + bytes(-len(value) % _ALIGNMENT)
+                self._uniforms += value + bytes(-len(value) % ALIGNMENT)
         if all(grid):
             self.add(lambda to: to.dispatch(pipeline, self._group(pipeline, arguments), grid))
 

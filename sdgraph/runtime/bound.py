@@ -15,14 +15,12 @@ from sdgraph.base.dtypes import int32
 from sdgraph.compiler.plan import Buffer, Dispatch, Loop, Plan, Step
 from sdgraph.kernels.loops import GATE_ENTRY
 from sdgraph.runtime.commands import Commands, Status, Stored
-from sdgraph.runtime.gpu import Access, Binding, Gpu, Handle, Pipeline
+from sdgraph.runtime.gpu import ALIGNMENT, Access, Binding, Gpu, Handle, Pipeline
 from sdgraph.runtime.residence import Weight
 
 #: The buffers of an executor's plans, by size and number. Plans run one at a time, and share them.
 Pool = MutableMapping[tuple[int, int], Handle]
 
-#: WebGPU's default alignment for the offset of a binding.
-_ALIGNMENT = 256
 #: A loop that can stop early is encoded whole if it has at most this many rounds.
 _SHORT_LOOP = 128
 #: The rounds of a longer one before the host first reads its flag.
@@ -43,7 +41,7 @@ class BoundPlan:
         self.plan, self._gpu, self._status = plan, gpu, status
         #: Whether a run has to stop and read a loop's flag.
         self.waits = _has_long_loop(plan.steps)
-        self._checks = any(b.role == "status" for step in plan.dispatches for b in step.writes)
+        self._has_checks = any(b.role == "status" for step in plan.dispatches for b in step.writes)
         used = [b for step in plan.dispatches for b in step.reads + step.writes]
         buffers = list(dict.fromkeys([*plan.leaves.values(), *plan.outputs, *used]))
         slots = _slots([buffer for buffer in buffers if buffer.role in ("feed", "temporary")])
@@ -73,7 +71,7 @@ class BoundPlan:
         commands.dispatch(*self._calls[step]._replace(grid=step.workgroups))
 
     def _expect_checks(self) -> None:
-        self._status.unread |= self._checks
+        self._status.unread |= self._has_checks
 
     def _encode(self, commands: Commands, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -104,7 +102,7 @@ class BoundPlan:
         distinct = list(dict.fromkeys(step.uniforms for step in dispatches if step.uniforms))
         if not distinct:
             return {}
-        stride = -(-4 * max(map(len, distinct)) // _ALIGNMENT) * _ALIGNMENT
+        stride = -(-4 * max(map(len, distinct)) // ALIGNMENT) * ALIGNMENT
         table = np.zeros((len(distinct), stride // 4), np.int32)
         for row, values in zip(table, distinct, strict=True):
             row[: len(values)] = values
@@ -135,7 +133,7 @@ def _slots(buffers: Sequence[Buffer]) -> dict[Buffer, tuple[int, int]]:
     taken: Counter[int] = Counter()
     slots = {}
     for buffer in buffers:
-        step = max(1 << buffer.nbytes.bit_length() >> 3, _ALIGNMENT)
+        step = max(2 ** buffer.nbytes.bit_length() // 8, ALIGNMENT)  # wastes at most a quarter
         size = -(-buffer.nbytes // step) * step
         slots[buffer] = size, taken[size]
         taken[size] += 1

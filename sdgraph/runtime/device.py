@@ -66,7 +66,7 @@ class Device:
     ) -> Self:
         if limits not in (None, "portable"):
             raise ConfigError(f"limits must be None or 'portable', got {limits!r}")
-        DeviceInfo(schedule=schedule or "gpu")
+        DeviceInfo(schedule=schedule or "gpu")  # refuses a bad one before an adapter is opened
         with cls._opening:
             target = _resolve(spec)
             key = (id(target), schedule, workgroup_size, limits, bool(tune), bool(check_nan))

@@ -22,6 +22,9 @@ from sdgraph.runtime.adapters import adapter_name, check_process, lock_for
 
 Access = Literal["read-only-storage", "storage", "uniform"]
 
+#: WebGPU's default alignment for the offset of a binding.
+ALIGNMENT = 256
+
 _USAGES = {
     "storage": "STORAGE|COPY_SRC|COPY_DST|INDIRECT",
     "uniform": "UNIFORM|COPY_DST",

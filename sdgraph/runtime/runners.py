@@ -59,6 +59,8 @@ class Planner:
 
 
 class Ready(NamedTuple):
+    """A plan bound for one set of shapes, with where its outputs lie and what it updates."""
+
     bound: BoundPlan
     outputs: list[Stored]
     updated: list[Weight]
@@ -149,6 +151,7 @@ class GpuRunner:
                 self._gpu.write(target, to_stored(data))
         for round_ in range(repeat):
             bound.encode(commands)
+            # Once for each submission that has updates. A plan that waits submits every round.
             for weight in ready.updated if round_ == 0 or bound.waits else ():
                 commands.on_submit(weight.mark_updated)
 
