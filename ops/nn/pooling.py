@@ -11,7 +11,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
 
-from sdgraph.base.dtypes import DType, accumulator, float32, int32
+from sdgraph.base.dims import Size, is_nonnegative
+from sdgraph.base.dtypes import DType, accumulator, float16, float32, int32
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.exports import named
 from sdgraph.base.shapes import Shape, size_of
@@ -61,6 +62,9 @@ __all__ = [
     "min_pool3d",
 ]
 
+#: float16 holds every whole number below this.
+_HALF_COUNTS = 2048
+
 
 class _Pool(Op):
     """Works on images with channels last. Channels that come first are taken as more images."""
@@ -109,10 +113,21 @@ class ExtremePool(_Pool):
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         (x,), (y,), (g,) = inputs, outputs, cotangents
         pixels = self._pixels(x.shape)
+        winners, places = self.winners(x, y), _places(x, pixels)
+        if x.dtype == float16 and is_nonnegative(_HALF_COUNTS - 1 - self._span(pixels)):
+            # The winners are stored, and their low bits tell a window's pixels apart as well.
+            winners, places = (cast(v & (_HALF_COUNTS - 1), float16) for v in (winners, places))
         bands = [band.transposed() for band in self.config.bands(pixels)]
-        winners, shares = (gather_taps(self._images(v), bands) for v in (self.winners(x, y), g))
-        won = winners == expand_dims(_places(x, pixels), tap_axes(bands))
+        winners, shares = (gather_taps(self._images(v), bands) for v in (winners, g))
+        won = winners == expand_dims(places, tap_axes(bands))
         return [reshape(sum(where(won, shares, 0), tap_axes(bands)), x.shape)]
+
+    def _span(self, pixels: Shape) -> Size:
+        """The most by which the row-major positions of two pixels in one window differ."""
+        span: Size = 0
+        for band, size in zip(self.config.bands(pixels), pixels, strict=True):
+            span = span * size + (band.taps - 1) * band.row_step
+        return span
 
     def _taps(self, x: Variable, bands: Sequence[Band]) -> Variable:
         return gather_taps(self._images(x), bands, self.reduction.identity(x.dtype))

@@ -1,5 +1,4 @@
 import gzip
-import os
 import re
 import runpy
 from pathlib import Path
@@ -41,17 +40,10 @@ def test_digits_reaches_97_percent_and_reloads(run):
 
 
 @pytest.mark.peers
-def test_mnist_learns_the_real_images(run):
-    output = run("mnist", "--epochs=1", "--precision=float16")
-    assert "1000 held-out" in output
-    assert accuracy(output) > 88
-    assert Path("mnist.png").read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.peers
-@pytest.mark.skipif(os.environ.get("SDGRAPH_TEST_ALL") != "1", reason="trains in full, twice")
 def test_mnist_reaches_96_percent_in_both_precisions(run):
     full, half = (run("mnist", f"--precision={name}") for name in ("float32", "float16"))
+    assert "1000 held-out" in full
+    assert Path("mnist.png").read_bytes().startswith(b"\x89PNG")
     assert accuracy(full) >= 96
     assert abs(accuracy(half) - accuracy(full)) <= 1
 
@@ -64,6 +56,7 @@ def test_the_mnist_network_reserves_six_tenths_in_half_precision():
         for name in ("float32", "float16")
     )
     assert half.reserve <= 0.6 * full.reserve
+    assert half.total <= 0.6 * full.total
 
 
 @pytest.mark.peers

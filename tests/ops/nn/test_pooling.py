@@ -106,3 +106,14 @@ def test_what_does_not_fit_is_refused(g, function, shape, settings, message):
     with pytest.raises((sd.ShapeError, sd.ConfigError), match=message):
         function(x, **settings)
     assert not g.nodes
+
+
+@pytest.mark.parametrize("shape", [(61, 70), (3, 1022), (3, 1023), (3, 2048)])
+def test_half_precision_sends_gradients_to_the_same_pixels(g, rng, shape):
+    image = rng.integers(0, 9, (1, *shape, 2))
+    gradients = []
+    for dtype in ("float16", "float32"):
+        x = g.placeholder(dtype, image.shape, dtype)
+        y = sd.nn.max_pool2d(x, kernel=3, stride=1, padding="same")
+        gradients.append(sd.run(sd.grad(y, x, cotangent=1), {x: image}))
+    assert np.array_equal(*gradients)
