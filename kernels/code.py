@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from sdgraph.base import dims
 from sdgraph.base.dims import Atom, Dim, Quotient, Size
 from sdgraph.base.dtypes import DType, bool_, float16, int32
+from sdgraph.base.polynomials import format_terms
 from sdgraph.kernels import library
 from sdgraph.kernels.index import Counter, Word, counter, setting
 from sdgraph.kernels.kernel import STATUS, Launch
@@ -178,7 +179,7 @@ class Code:
 
     def index(self, index: Size) -> str:
         """An index or a size as an `i32` that needs no parentheses."""
-        text = dims.format_terms(index, self._atom)
+        text = format_terms(dims.terms(index), self._atom)
         if isinstance(index, Dim) and index.atom is None:
             return self._let(text, int32, "i")
         return f"({text})" if text.startswith("-") else text

@@ -12,19 +12,20 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from numbers import Integral
 from typing import Any, TypeAlias, overload
 
+from sdgraph.base import polynomials
 from sdgraph.base.errors import LimitError, ShapeError
+from sdgraph.base.polynomials import Terms, format_terms
 
 #: The value of each symbol, by name.
 Sizes: TypeAlias = Mapping[str, int]
 
-# Products and quotients can grow exponentially, so a short file could ask for endless work.
-_MAX_TERMS, _MAX_TEXT = 10_000, 1_000_000
+#: Nested quotients can grow exponentially, so a short file could ask for endless work.
+_MAX_TEXT = 1_000_000
 
 
 class Atom(str):
@@ -124,7 +125,7 @@ class Dim:
 
     __array_ufunc__ = None
 
-    def __init__(self, terms: dict[Monomial, int]) -> None:
+    def __init__(self, terms: Terms[Atom]) -> None:
         self.terms = terms
 
     @staticmethod
@@ -143,7 +144,7 @@ class Dim:
         return self.terms == other.terms if isinstance(other, Dim) else NotImplemented
 
     def __repr__(self) -> str:
-        text = format_terms(self, lambda atom: atom.describe())
+        text = format_terms(self.terms, lambda atom: atom.describe())
         return text[1:-1] if isinstance(self.atom, Quotient) else text
 
     @property
@@ -236,7 +237,6 @@ class Dim:
 
 
 Size: TypeAlias = int | Dim
-Monomial: TypeAlias = tuple[Atom, ...]
 
 
 def symbol(name: str, owner: object = None) -> Dim:
@@ -244,25 +244,9 @@ def symbol(name: str, owner: object = None) -> Dim:
     return Dim.of(Symbol(name, owner))
 
 
-def terms(size: Size) -> dict[Monomial, int]:
+def terms(size: Size) -> Terms[Atom]:
     """The coefficient of each product of atoms; the constant's product is empty."""
     return size.terms if isinstance(size, Dim) else {(): size} if size else {}
-
-
-def from_terms(terms: dict[Monomial, int]) -> Size:
-    """The inverse of `terms`."""
-    terms = {monomial: value for monomial, value in terms.items() if value}
-    return Dim(terms) if any(terms) else terms.get((), 0)
-
-
-def format_terms(size: Size, name: Callable[[Atom], str]) -> str:
-    """`size` as a sum of products, in a syntax that Python and WGSL share."""
-    text = ""
-    ordered = sorted(terms(size).items(), key=lambda term: (term[1] < 0, not term[0], term[0]))
-    for monomial, value in ordered:
-        factors = [str(abs(value))] if abs(value) != 1 or not monomial else []
-        text += (" - " if value < 0 else " + ") + " * ".join(factors + [name(a) for a in monomial])
-    return "-" + text[3:] if text.startswith(" - ") else text[3:] or "0"
 
 
 def evaluate(size: Size, sizes: Sizes) -> int:
@@ -282,7 +266,9 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
         if isinstance(atom, Symbol):
             return values.get(atom.name, Dim.of(atom))
         first, *rest = (substitute(operand, values) for operand in atom.operands)
-        return maximum(first, 0) if isinstance(atom, Ramp) else rest[0] and first // rest[0]
+        if isinstance(atom, Ramp):
+            return maximum(first, 0)
+        return first // rest[0] if rest[0] else 0  # as in `Quotient.evaluate`
 
     return sum(math.prod(map(factor, atoms), start=n) for atoms, n in terms(size).items())
 
@@ -350,13 +336,14 @@ def is_nonnegative(size: Size) -> bool:
 
 def text_of(size: Size) -> str:
     """A text that is equal only for equal forms, to name an atom that is made of `size`."""
-    text = format_terms(size, str.__str__)
+    text = format_terms(terms(size), str.__str__)
     if len(text) > _MAX_TEXT:
         raise LimitError("a symbolic size is too complex: its quotients are nested too deeply")
     return text
 
 
 def _bound(size: Size, upper: bool) -> Size | None:
+    """An inclusive bound that does not vary, if every atom has one."""
     total: Size = 0
     for monomial, value in terms(size).items():
         term: Size = value
@@ -370,32 +357,22 @@ def _bound(size: Size, upper: bool) -> Size | None:
     return total
 
 
+def _from_terms(terms: Terms[Atom]) -> Size:
+    return Dim(terms) if any(terms) else terms.get((), 0)
+
+
 def _add(a: Size, b: Size) -> Size:
-    if isinstance(b, int) and b == 0:
-        return a
-    total = dict(terms(a))
-    for monomial, value in terms(b).items():
-        total[monomial] = total.get(monomial, 0) + value
-    return from_terms(total)
+    return _from_terms(polynomials.add(terms(a), terms(b))) if b else a
 
 
 def _multiply(a: Size, b: Size) -> Size:
-    if isinstance(a, Dim) and isinstance(b, int) and b:  # most of what printing a kernel asks for
-        return a if b == 1 else Dim({monomial: value * b for monomial, value in a.terms.items()})
-    product: dict[Monomial, int] = {}
-    lefts, rights = terms(a), terms(b)
-    if len(lefts) * len(rights) > _MAX_TERMS:
-        raise LimitError(f"a symbolic size is too complex: it has over {_MAX_TERMS:,} terms")
-    for left, left_value in lefts.items():
-        for right, right_value in rights.items():
-            monomial = tuple(sorted(left + right)) if left and right else left or right
-            product[monomial] = product.get(monomial, 0) + left_value * right_value
-    return from_terms(product)
+    return a if b == 1 else _from_terms(polynomials.multiply(terms(a), terms(b)))
 
 
 def _floor_divide(a: Size, b: Size) -> Size:
+    """`a // b`, with as little left inside a `Quotient` as the known ranges allow."""
     if isinstance(b, int) and (isinstance(a, int) or b == 0):
-        return (a if isinstance(a, int) else 1) // b
+        return (a if isinstance(a, int) else 1) // b  # for 0, Python's own error
     if all(value < 0 for value in terms(b).values()):
         return _floor_divide(-a, -b)
     if b == 1:
@@ -408,10 +385,11 @@ def _floor_divide(a: Size, b: Size) -> Size:
     if len(terms(b)) > 1:
         return Dim.of(Quotient(a, b))
     # (factor * high + low) // (factor * c) is high // c, when low is less than the factor.
-    for factor in _common_factors(rest, b):
+    for factor in map(_from_terms, polynomials.common_factors(terms(rest), terms(b))):
         high, low = _long_divide(rest, factor)
         if _is_below(low, factor):
             return quotient + high // _long_divide(b, factor)[0]
+    # (n // d + c) // b is (n + c * d) // (d * b).
     constant = terms(rest).get((), 0)
     inner = rest - constant
     if isinstance(inner, Dim) and isinstance(inner.atom, Quotient):
@@ -426,46 +404,5 @@ def _is_below(size: Size, limit: Size) -> bool:
 
 
 def _long_divide(a: Size, b: Size) -> tuple[Size, Size]:
-    """A quotient and a rest with `a == quotient * b + rest`, moving all it can to the quotient."""
-
-    def leading(size: Size) -> tuple[Monomial, int]:
-        return max(terms(size).items(), key=lambda term: (len(term[0]), term[0]))
-
-    if isinstance(b, int):
-        whole = {m: value // b for m, value in terms(a).items() if value % b == 0 or not m}
-        left = {m: value % b if m in whole else value for m, value in terms(a).items()}
-        return from_terms(whole), from_terms(left)
-    divisor, scale = leading(b)
-    quotient: Size = 0
-    rest: Size = 0
-    while a != 0:
-        monomial, value = leading(a)
-        factors = _without(monomial, divisor)
-        if factors is not None and value % scale == 0:
-            step = from_terms({factors: value // scale})
-            quotient, a = quotient + step, a - step * b
-        else:
-            step = from_terms({monomial: value})
-            rest, a = rest + step, a - step
-    return quotient, rest
-
-
-def _without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
-    left = list(monomial)
-    for atom in divisor:
-        if atom not in left:
-            return None
-        left.remove(atom)
-    return tuple(left)
-
-
-def _common_factors(a: Size, b: Size) -> list[Size]:
-    """What each term of `a` shares with the single term `b`, largest first."""
-    ((divisor, scale),) = terms(b).items()
-    factors = {
-        (tuple(sorted((Counter(monomial) & Counter(divisor)).elements())), math.gcd(value, scale))
-        for monomial, value in terms(a).items()
-        if monomial
-    } - {((), 1)}
-    ordered = sorted(factors, key=lambda factor: (len(factor[0]), factor[1], factor[0]))
-    return [from_terms({monomial: value}) for monomial, value in reversed(ordered)]
+    quotient, rest = polynomials.long_divide(terms(a), terms(b))
+    return _from_terms(quotient), _from_terms(rest)
