@@ -7,7 +7,7 @@ so an exception submits nothing and changes nothing, and a call that raises leav
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
@@ -36,6 +36,7 @@ from sdgraph.runtime.shaders import ComputeKernel, Counts
 if TYPE_CHECKING:
     from sdgraph.runtime.device import Device
     from sdgraph.runtime.executor import Executor
+    from sdgraph.runtime.runners import GpuRunner
 
 _FILL = """
 @group(0) @binding(0) var<storage, read_write> words: array<u32>;
@@ -180,21 +181,22 @@ class Context:
         if not hasattr(executor, "pack"):
             raise ConfigError(f"run takes an sd.Executor, got {executor!r:.80}")
         self._require_device(executor.device, "the executor")
-        runner: Any = executor.runner
+        runner = cast("GpuRunner", executor.runner)  # its device is the context's
         fed = runner.convert(feeds)
         ready = runner.prepare(fed)
         reads = {}
         for x in runner.planner.signature.read:
-            if isinstance(fed[x], DeviceArray):
-                self._stored(fed[x], f"the feed for {x.name!r}")
-                reads[fed[x]] = f"feed {x.name!r}"
+            if isinstance(data := fed[x], DeviceArray):
+                self._stored(data, f"the feed for {x.name!r}")
+                reads[data] = f"feed {x.name!r}"
             else:  # every run of the executor has the same buffer for a feed
-                fed[x] = self.device.array(fed[x], x.dtype)
+                fed[x] = self.device.array(data, x.dtype)
         with self._gpu.locked():
             results = runner.new_outputs(ready, fed)
         self._add("run", "", reads, {y: f"output {n}" for n, y in enumerate(results)})
         self._results.update(results)
         for leaf in ready.bound.weights:
+            assert leaf.cell is not None
             self._versions.setdefault(leaf, leaf.cell.version)
 
         def encode(commands: Commands) -> None:
