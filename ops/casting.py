@@ -108,14 +108,13 @@ class Cast(ElementwiseOp):
 
 @register_op("stop_gradient")
 class StopGradient(ElementwiseOp):
+    stops_gradient = True
+
     def expression(self, x: str) -> str:
         return x
 
     def reference(self, x: Array) -> Sequence[Array]:
         return [x]
-
-    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
-        return [None]
 
     def simplify(self, inputs: Variables, output: Variable) -> Variable | None:
         return inputs[0]

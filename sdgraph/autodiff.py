@@ -63,7 +63,7 @@ def backpropagate(
     active = set(inputs)
     between = []
     for node in nodes:
-        if not active.isdisjoint(node.inputs):
+        if not active.isdisjoint(node.inputs) and not node.op.stops_gradient:
             active.update(output for output in node.outputs if output.dtype.kind == "f")
             between.append(node)
 

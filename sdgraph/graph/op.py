@@ -38,6 +38,8 @@ class Op:
     config_class: ClassVar[type[Config]] = Config
     #: The number of inputs, where the signatures of the methods do not say.
     arity: ClassVar[int | None] = None
+    #: Whether its outputs count as constants, so that the ops after it need no gradient.
+    stops_gradient: ClassVar[bool] = False
     config: Config
 
     def __init_subclass__(cls) -> None:

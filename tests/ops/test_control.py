@@ -146,6 +146,16 @@ def test_a_body_may_take_gradients(any_device, g):
     assert_close(np.stack(found), [[7, 14], [0.875, 0.875]])
 
 
+def test_a_custom_gradient_serves_a_function_that_has_none(g):
+    def root(a):
+        return sd.while_loop(lambda r: abs(r * r - a) > 1e-5, lambda r: (r + a / r) / 2, a)
+
+    x = g.parameter("x", value=4.0)
+    y = sd.custom_gradient(root, lambda inputs, outputs, gs: [gs[0] / (2 * outputs[0])], x)
+    slope = sd.grad(y, x)
+    assert_close(sd.run([y, slope, sd.grad(slope, x)], device="numpy"), [2, 1 / 4, -1 / 32])
+
+
 def test_a_custom_gradient_replaces_only_its_inputs(g):
     x, w = g.parameter("x", value=1.4), g.parameter("w", value=3.0)
     y = sd.custom_gradient(lambda x: sd.round(x) * w, lambda ins, outs, gs: [gs[0] * 10], x)
