@@ -76,6 +76,24 @@ def recompute(f: Callable[..., Any], *inputs: Any) -> Any:
     return forms[0].pack(node.outputs)
 
 
+@register_op("mixed_partial_guard")
+class MixedPartialGuard(Op):
+    """A zero that cannot be differentiated for its input, which is one of a `custom_gradient`'s.
+
+    The gradients of that function's outer variables depend on the input, but only through a
+    `stop_gradient`. With this added to them, a derivative that would lack the term is refused.
+    """
+
+    def expand(self, x: Variable) -> Variables:
+        return [x.graph.literal(0, x.dtype)]
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        raise GradientError(
+            "the gradient of an outer variable of custom_gradient's function cannot be "
+            "differentiated for that function's inputs; make the variable one of the inputs"
+        )
+
+
 @dataclass(frozen=True)
 class CustomGradientConfig(Config):
     """The op takes `results` values, which it passes on, then the inputs, then captured values.
@@ -112,7 +130,10 @@ class CustomGradient(Op):
         config = self.config
         results = config.rule(*self._arguments(inputs, outputs, cotangents))
         found = dict(zip(config.differentiable, results, strict=True))
-        return [*cotangents, *map(found.get, range(len(inputs) - config.results))]
+        own = inputs[config.results :][: config.inputs]
+        guards = [MixedPartialGuard().single(x) for x in own if x.dtype.kind == "f"]
+        onward = [sum(guards, cotangent) for cotangent in cotangents]
+        return [*onward, *map(found.get, range(len(inputs) - config.results))]
 
     def _arguments(self, values: Variables, outputs: Variables, cotangents: Variables) -> Variables:
         start, stop = self.config.results, self.config.results + self.config.inputs
@@ -129,7 +150,8 @@ def custom_gradient(
 
     `gradient(inputs, outputs, cotangents)` is written like an op's: it takes three lists, and gives
     a variable or None for each input. It is called once, now, and is saved with the graph. Outer
-    variables that `f` uses keep their ordinary gradients.
+    variables that `f` uses keep their ordinary gradients, which cannot be differentiated for
+    `inputs`.
     """
     operands = as_variables(*inputs)
     graph, form = operands[0].graph, Form(f(*map(stop_gradient, operands)))

@@ -162,6 +162,15 @@ def test_a_custom_gradient_replaces_only_its_inputs(g):
     assert sd.run([y, *sd.grad(y, [x, w])]) == [3, 10, 1]
 
 
+def test_a_mixed_derivative_that_a_custom_gradient_cannot_give_is_refused(g):
+    x, w = g.parameter("x", value=2.0), g.parameter("w", value=3.0)
+    y = sd.custom_gradient(lambda x: x * w * w, lambda ins, outs, gs: [gs[0] * w * w], x)
+    by_x, by_w = sd.grad(y, [x, w])
+    assert sd.run([sd.grad(by_x, w), sd.grad(by_w, w)]) == [6, 4]
+    with pytest.raises(sd.GradientError, match="one of the inputs"):
+        sd.grad(by_w + x, x)
+
+
 @pytest.mark.parametrize(
     ("mistake", "error", "message"),
     [
