@@ -19,7 +19,7 @@ __all__ = ["hessian", "jacobian", "jvp"]
 
 
 @builder
-def jvp(y: Variable, wrt: Any, tangent: Any) -> Variable:
+def jvp(y: Variable, wrt: Any, tangent: Any, *, allow_unused: bool = False) -> Variable:
     """How `y` changes as `wrt` moves along `tangent`: the Jacobian times a vector.
 
     `wrt` is a variable, or a list or dict of them, and `tangent` has its form and shapes.
@@ -28,7 +28,7 @@ def jvp(y: Variable, wrt: Any, tangent: Any) -> Variable:
     tangents = Form(wrt).match(tangent, inputs, "the tangent")
     # A gradient is linear in its cotangent, so its own gradient for that is the transposed map.
     probe = Distinct().single(zeros_like(_checked(y)))
-    pairs = zip(grad(y, inputs, cotangent=probe), tangents, strict=True)
+    pairs = zip(grad(y, inputs, cotangent=probe, allow_unused=allow_unused), tangents, strict=True)
     first, *others = (grad(g, probe, cotangent=t, allow_unused=True) for g, t in pairs)
     total: Variable = sum(others, first)
     return total

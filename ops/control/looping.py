@@ -24,6 +24,7 @@ def scan(
     *,
     reverse: bool = False,
     length: Size | None = None,
+    graph: Graph | None = None,
 ) -> tuple[Any, Any]:
     """Run `carry, y = body(carry, x)` for each `x` along axis 0 of `xs`.
 
@@ -33,9 +34,10 @@ def scan(
     Args:
         reverse: start from the last `x`.
         length: the number of steps, which is needed only if `xs` is None.
+        graph: needed only if no argument is a variable, and `body` names none.
     """
     carry_form, x_form, y_forms = Form(init), Form(xs), []
-    graph = find_graph([*carry_form.values, *x_form.values, length], body)
+    graph = graph or find_graph([*carry_form.values, *x_form.values, length], body)
     scanned = x_form.variables(graph)
     if not all(x.shape for x in scanned) or not (scanned or length is not None):
         raise ShapeError(f"xs must have a first axis to scan, or length be given; got {xs}")

@@ -193,6 +193,16 @@ def test_mistakes(g, mistake, error, message):
         mistake(g.placeholder("x", (3,)))
 
 
+def test_the_remedies_that_errors_name_exist(g):
+    with pytest.raises(sd.GraphError, match="graph="):
+        sd.scan(lambda n, _: (n + 1, None), 0, None, length=3)
+    assert sd.run(sd.scan(lambda n, _: (n + 1, None), 0, None, length=3, graph=g)[0]) == 3
+    x, y = g.parameter("x", value=1.0), g.parameter("y", value=1.0)
+    with pytest.raises(sd.GradientError, match="allow_unused"):
+        sd.jvp(3 * x, [x, y], [2.0, 2.0])
+    assert sd.run(sd.jvp(3 * x, [x, y], [2.0, 2.0], allow_unused=True)) == 6
+
+
 def test_an_inner_variable_cannot_escape(g):
     x, escaped = g.placeholder("x", (3,)), []
     sd.scan(lambda c, row: (escaped.append(row * 2), None), None, x)
