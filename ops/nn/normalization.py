@@ -235,6 +235,9 @@ def batch_norm(
         raise ConfigError(f"momentum must be from 0 to 1, got {momentum!r}")
     if (running_mean is None) != (running_var is None):
         raise ConfigError("give both running_mean and running_var, or neither")
+    states = [isinstance(v, Variable) and v.kind == "state" for v in (running_mean, running_var)]
+    if any(states) and not all(states):
+        raise ConfigError("running_mean and running_var must both be states, or neither")
     mode = as_mode(True if running_mean is None else training, graph)
 
     def channels(operand: Operand | None, default: int, what: str) -> Variable:
@@ -246,7 +249,6 @@ def batch_norm(
     running = channels(running_mean, 0, "running_mean"), channels(running_var, 1, "running_var")
     affine = channels(weight, 1, "the weight"), channels(bias, 0, "the bias")
     y = op.single(x, *running, *affine, mode)
-    states = [isinstance(v, Variable) and v.kind == "state" for v in (running_mean, running_var)]
     if all(states) and literal_of(mode) is not False:
         centre, variance = op.moments(x)
         count = graph.literal(size_of(x.shape[other] for other in config.axes), centre.dtype)

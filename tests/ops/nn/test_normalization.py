@@ -118,3 +118,9 @@ def test_a_mistake_raises_and_adds_nothing(g, call, error, message):
     with pytest.raises(error, match=message):
         call(x)
     assert (g.nodes, g.leaves, g.updates) == ([], [x], [])
+
+
+def test_a_running_statistic_is_not_silently_left_as_it_is(g):
+    mean = g.state("mean", (6,))
+    with pytest.raises(sd.ConfigError, match="both be states"):
+        sd.nn.batch_norm(g.placeholder("x", (2, 6)), mean, np.ones(6))
