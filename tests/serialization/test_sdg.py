@@ -1,5 +1,7 @@
 """What survives `sd.save` and `sd.load`."""
 
+import dataclasses
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -11,6 +13,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import sdgraph as sd
+from sdgraph.graph.op import OPS
 from sdgraph.serialization.sdg import load_checkpoint, save_checkpoint
 from tests.ops.record import assert_close
 from tests.serialization import sample
@@ -38,6 +41,15 @@ def test_a_version_1_file_still_computes_its_results():
     for number, result in enumerate(results):
         assert_close(result, g[f"results/{number}"].value)
     assert g["image/norm/running_mean"].value.any()
+
+
+def test_the_ops_and_fields_that_version_1_files_may_name_are_still_there():
+    """Each line is an op and its fields. A field that is added later needs a default."""
+    for line in Path(__file__).with_name("version1_ops.txt").read_text().splitlines():
+        name, *saved = line.split()
+        fields = dataclasses.fields(OPS[name].config_class)
+        required = {field.name for field in fields if field.default is dataclasses.MISSING}
+        assert required <= set(saved) <= {field.name for field in fields}, name
 
 
 def test_another_process_gets_the_same_bits(tmp_path):
@@ -251,7 +263,8 @@ def test_a_chain_of_20_000_ops(g, tmp_path):
 
 
 def test_no_second_copy_of_the_weights_is_held(g, tmp_path):
-    size, count = 1 << 20, 8
+    # The full run has 2.1 GiB, so that offsets in the file pass 2**31.
+    size, count = (270 if os.environ.get("SDGRAPH_TEST_ALL") == "1" else 1) << 20, 8
     for number in range(count):
         g.state(f"w{number}", value=np.full(size, number, np.uint8))
 
