@@ -16,9 +16,9 @@ from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import counter, setting, unflatten
 from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.library import define
-from sdgraph.kernels.pointwise import typical_sizes, vector_width
 from sdgraph.kernels.row_schedules import RowSchedule
 from sdgraph.kernels.rows import Reduction, Rows
+from sdgraph.kernels.rules import typical_sizes, vector_width
 from sdgraph.kernels.scalars import Expr, wrap
 from sdgraph.kernels.tiling import DEPTH, Problem, Tiling, choose_tiling, other_tilings, split
 from sdgraph.kernels.values import Result, Tensor, Value

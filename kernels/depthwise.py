@@ -19,9 +19,9 @@ from sdgraph.base.shapes import size_of
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import Index, counter, flatten, setting, unflatten
 from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
-from sdgraph.kernels.pointwise import vector_width
 from sdgraph.kernels.row_schedules import RowSchedule
 from sdgraph.kernels.rows import Reduction, Rows
+from sdgraph.kernels.rules import BUSY, vector_width
 from sdgraph.kernels.scalars import wrap
 from sdgraph.kernels.values import Result, Tensor, Value
 
@@ -31,8 +31,6 @@ MAX_TAPS = 49
 _SMALL_WORK = 1 << 19
 #: The most blocks that an invocation adds to one total. It also bounds the rounding error.
 _MAX_STEPS = 512
-#: The invocations that keep a device of each family busy.
-_BUSY = {"cpu": 256, "gpu": 1 << 15}
 
 
 class Blocking(NamedTuple):
@@ -145,7 +143,7 @@ class SumOverPositions(_Depthwise, Kernel[StripSchedule]):
     def schedule(self, device: DeviceInfo, sizes: Sizes) -> StripSchedule:
         blocking = self._blocking(device, sizes)
         blocks = evaluate(size_of(self._grid(blocking)), sizes)
-        idle = _BUSY[device.schedule] // max(evaluate(self.channels, sizes) // self.lanes, 1)
+        idle = BUSY[device.schedule] // max(evaluate(self.channels, sizes) // self.lanes, 1)
         count = max(-(-blocks // _MAX_STEPS), min(idle, blocks // 8), 1)
         return StripSchedule(blocking, count, self._total(count)[1].schedule(device, sizes))
 

@@ -8,7 +8,8 @@ from sdgraph.base.dims import Sizes, ceil_divide
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import unflatten
 from sdgraph.kernels.kernel import Kernel, Launch
-from sdgraph.kernels.pointwise import PointwiseSchedule, default_workgroup_size, vector_width
+from sdgraph.kernels.pointwise import PointwiseSchedule
+from sdgraph.kernels.rules import default_workgroup_size, vector_width
 from sdgraph.kernels.values import Tensor, Value
 
 #: The int32s of each entry of a gate: three counts of workgroups, and one of padding.

@@ -6,7 +6,7 @@ from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size, Sizes, ceil_divide
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
-from sdgraph.kernels.storage import VECTOR
+from sdgraph.kernels.rules import default_workgroup_size, vector_width, workgroup_sizes
 
 
 @dataclass(frozen=True)
@@ -15,27 +15,6 @@ class PointwiseSchedule:
 
     workgroup_size: int
     width: int
-
-
-def vector_width(extent: Size) -> int:
-    """The elements to take at a time along an axis: four, if that is sure to leave none over."""
-    return VECTOR if extent % VECTOR == 0 else 1
-
-
-def typical_sizes(sizes: Sizes) -> Sizes:
-    """Stand-ins for symbolic sizes. What is chosen for these seldom needs a new shader."""
-    return {name: 1 if size == 1 else 64 for name, size in sizes.items()}
-
-
-def default_workgroup_size(device: DeviceInfo) -> int:
-    """A workgroup size for invocations that do not cooperate."""
-    return device.workgroup_size or min(256, device.max_workgroup_size)
-
-
-def workgroup_sizes(device: DeviceInfo) -> list[int]:
-    """The workgroup sizes that are worth trying."""
-    sizes = [device.workgroup_size] if device.workgroup_size else [16, 64, 256, 1024]
-    return [size for size in sizes if size <= device.max_workgroup_size]
 
 
 @dataclass(eq=False)
@@ -57,7 +36,6 @@ class Pointwise(Kernel[PointwiseSchedule]):
         code = Code(schedule.workgroup_size, vectorise=schedule.width > 1)
         count = self.size // schedule.width
         with code.main():
-            code.line(f"if (invocation >= {code.index(count)}) {{ return; }}")
-            position = code.counter("position", "invocation", count)
+            position = code.own_position(count)
             self.epilogue.write(code, position * schedule.width, [{}] * schedule.width)
         return [code.finish(ceil_divide(count, schedule.workgroup_size), work=self.size)]

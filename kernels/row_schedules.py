@@ -14,7 +14,7 @@ from sdgraph.base.dims import Size, Sizes, evaluate
 from sdgraph.base.errors import LimitError
 from sdgraph.base.shapes import Shape, size_of
 from sdgraph.kernels.kernel import MAX_ITERATIONS
-from sdgraph.kernels.pointwise import typical_sizes, vector_width
+from sdgraph.kernels.rules import BUSY, power_of_two, typical_sizes, vector_width
 
 #: Rows up to this long are printed with no loop, which turns their index arithmetic to constants.
 _UNROLLED_LENGTH = 25
@@ -24,8 +24,6 @@ _MAX_PRINTED = 300
 _MAX_STEPS = 4096
 #: Below this many elements, a second dispatch or a longer shader costs more than it gains.
 _LARGE = 1 << 17
-#: The invocations that keep a device of each family busy.
-_BUSY = {"cpu": 256, "gpu": 1 << 15}
 
 
 class RowProblem(NamedTuple):
@@ -75,8 +73,7 @@ def choose_row_schedule(device: DeviceInfo, problem: RowProblem, sizes: Sizes) -
     schedule, rows = RowSchedule(size, unrolled=unrolled), size_of(problem.kept)
     if problem.contiguous:
         along = vector_width(length)
-        wanted = length // along // 2 if isinstance(length, int) else 64
-        team = math.gcd(size, 1 << max(wanted - 1, 0).bit_length()) if gpu and not unrolled else 1
+        team = math.gcd(size, _team(problem, along, sizes)) if gpu and not unrolled else 1
         schedule = replace(schedule, along=along, team=team)
     elif problem.overlapping and evaluate(rows * length, typical_sizes(sizes)) > 8 * _LARGE:
         schedule = _blocked(schedule, problem, 4 if gpu else 8)
@@ -84,6 +81,14 @@ def choose_row_schedule(device: DeviceInfo, problem: RowProblem, sizes: Sizes) -
         schedule = replace(schedule, across=vector_width(rows))
     parts = 1 if unrolled else _parts(device, problem, schedule, sizes)
     return replace(schedule, parts=parts)
+
+
+def _team(problem: RowProblem, along: int, sizes: Sizes) -> int:
+    """The invocations that a GPU wants on one row, each with at least two steps to take."""
+    if isinstance(problem.length, int):
+        return power_of_two(problem.length // along // 2)
+    many = evaluate(size_of(problem.kept), sizes) >= BUSY["gpu"]
+    return 1 if many and evaluate(problem.length, sizes) <= _UNROLLED_LENGTH else 64
 
 
 def _blocked(schedule: RowSchedule, problem: RowProblem, most: int) -> RowSchedule:
@@ -111,7 +116,7 @@ def _parts(device: DeviceInfo, problem: RowProblem, schedule: RowSchedule, sizes
     limit = min(_MAX_STEPS, MAX_ITERATIONS // (problem.reductions + 2))
     parts = max(-(-steps // limit), 1)
     if rows * length >= _LARGE:
-        idle = _BUSY[device.schedule] // (rows // (schedule.across * schedule.blocks) * team)
+        idle = BUSY[device.schedule] // (rows // (schedule.across * schedule.blocks) * team)
         if idle > 8:
             parts = max(parts, min(idle, math.isqrt(steps) * team, steps // 16))
     if parts * problem.reductions // team + limit > MAX_ITERATIONS:

@@ -22,8 +22,8 @@ from sdgraph.base.shapes import Shape
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import counter, setting, unflatten
 from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
-from sdgraph.kernels.pointwise import workgroup_sizes
 from sdgraph.kernels.row_schedules import RowProblem, RowSchedule, choose_row_schedule
+from sdgraph.kernels.rules import workgroup_sizes
 from sdgraph.kernels.scalars import Expr, Formula, apply_formula, wgsl_type, wrap
 from sdgraph.kernels.values import Result, Tensor, Value
 
@@ -139,8 +139,7 @@ class _Printer:
         code, schedule = self.code, self.schedule
         groups = self.kernel.shape[0] // (schedule.across * schedule.blocks)
         if schedule.team == 1:
-            code.line(f"if (invocation >= {code.index(teams)}) {{ return; }}")
-            team = code.counter("team", "invocation", teams)
+            team = code.own_position(teams)
         else:
             # Spare teams must reach the barriers too, so they repeat the last one's work.
             code.line(f"let live = invocation / {schedule.team} < {code.index(teams)};")

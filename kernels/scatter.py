@@ -12,7 +12,8 @@ from sdgraph.base.shapes import evaluate_shape
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import flatten, setting, unflatten
 from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
-from sdgraph.kernels.pointwise import Pointwise, PointwiseSchedule, vector_width
+from sdgraph.kernels.pointwise import Pointwise, PointwiseSchedule
+from sdgraph.kernels.rules import power_of_two, vector_width
 from sdgraph.kernels.scalars import Formula, apply_formula, wrap
 from sdgraph.kernels.values import Tensor, Value
 
@@ -45,7 +46,7 @@ class Scatter(Kernel[ScatterSchedule]):
         batch, count, columns = evaluate_shape(self.updates.shape, sizes)
         width = vector_width(self.updates.shape[2])
         wanted = (1 << 14 if gpu else 32) // max(batch * columns // width, 1)
-        owners = 1 << max(min(wanted, evaluate(self.base.shape[1], sizes)) - 1, 0).bit_length()
+        owners = power_of_two(min(wanted, evaluate(self.base.shape[1], sizes)))
         size = device.workgroup_size or (64 if gpu else 8)
         return ScatterSchedule(size, width, owners, -(-count // _CHUNK))
 

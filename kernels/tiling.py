@@ -10,6 +10,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sdgraph.base.device_info import DeviceInfo
+from sdgraph.base.errors import LimitError
+from sdgraph.kernels.kernel import MAX_ITERATIONS
+from sdgraph.kernels.rules import BUSY, power_of_two
 
 #: The most steps of four products that one invocation adds up.
 _MAX_STEPS = 4096
@@ -78,10 +81,11 @@ def other_tilings(device: DeviceInfo, problem: Problem) -> list[Tiling]:
 
 def split(tiling: Tiling, device: DeviceInfo, actual: Problem) -> Tiling:
     """`tiling`, with the reduced axis cut up if it is too long, or the tiles are too few."""
-    gpu = device.schedule == "gpu"
     steps = -(-actual.length // 4)
     parts = -(-steps // _MAX_STEPS)
-    idle = (1 << 15 if gpu else 128) // max(tiling.invocations(actual), 1)
+    if parts > MAX_ITERATIONS:
+        raise LimitError(f"cannot add {actual.length:,} products at once; multiply in pieces")
+    idle = BUSY[device.schedule] // max(tiling.invocations(actual), 1)
     if idle >= 4 and actual.length >= 1024 and math.prod(actual) >= _SMALL_WORK:
         parts = max(parts, min(idle, steps // 64))
     return replace(tiling, parts=max(parts, 1))
@@ -92,10 +96,12 @@ def _for_gpu(device: DeviceInfo, problem: Problem) -> Tiling:
     if problem.rows == 1:
         return Tiling(device.workgroup_size or min(64, size), 1, 4)
     rows = 8 if problem.rows >= 512 and problem.columns >= 64 else 4
-    team_columns = math.gcd(size, min(16, _round_up(-(-problem.columns // 4))))
+    team_columns = math.gcd(size, min(16, power_of_two(-(-problem.columns // 4))))
     team_rows = size // team_columns
     if not device.workgroup_size:
-        team_rows = min(team_rows, 32, max(_round_up(-(-problem.rows // rows)), 32 // team_columns))
+        team_rows = min(
+            team_rows, 32, max(power_of_two(-(-problem.rows // rows)), 32 // team_columns)
+        )
     tiling = Tiling(team_rows * team_columns, rows, 4, team_rows, team_columns, "workgroup")
     return tiling if _fits(tiling, device) else Tiling(size, rows, 4)
 
@@ -131,8 +137,3 @@ def _register_tilings(device: DeviceInfo, problem: Problem) -> list[Tiling]:
         return step * tiling.invocations(problem)
 
     return sorted(candidates, key=cost)
-
-
-def _round_up(count: int) -> int:
-    """The least power of two that is at least `count`."""
-    return 1 << max(count - 1, 0).bit_length()

@@ -143,3 +143,16 @@ def test_a_picture_has_every_step_and_keeps_names_as_text(g, target):
     assert picture.count("[label=") == len(plan.steps) > 1
     assert picture.count("barrier on") == len(plan.steps) - len(plan.dispatches)
     assert r"x\" -> y" in picture
+
+
+def test_many_short_rows_get_an_invocation_each(g, target):
+    x = g.placeholder("x", ("rows", "length"))
+    (step,) = sd.Executor(sd.sum(x, axis=1)).plan({x: (1 << 20, 3)}, target=target).dispatches
+    assert np.prod(step.workgroups + step.workgroup_size) < 1.1 * (1 << 20)
+
+
+def test_a_product_too_long_for_a_shader_to_add_up_is_refused(g, target):
+    x = g.placeholder("x", (1, 1))
+    long = sd.broadcast_to(x, (1, 2_000_000_000))
+    with pytest.raises(sd.LimitError, match="products"):
+        plan_of(long @ long.mT, target)
