@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sdgraph.base.dtypes import Array, DType, bool_, common_dtype, require_dtype
+from sdgraph.base.errors import GraphError
 from sdgraph.graph.building import builder
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Gradients, Variables, register_op
@@ -93,4 +94,14 @@ class Where(ElementwiseOp):
 @builder
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Variable:
     """`x1` where `condition` is true, else `x2`. The other value, even NaN, has no effect."""
+    refuse_python_bool(condition)
     return Where().single(condition, x1, x2)
+
+
+def refuse_python_bool(condition: Operand) -> None:
+    """`batch == 1` is False for a symbolic dim, whatever is fed, and so must not choose a value."""
+    if isinstance(condition, bool):
+        raise GraphError(
+            f"the condition is Python's {condition}, which no feed can change. To test a symbolic "
+            "size, write sd.equal(size, 1) for size == 1; for a fixed choice, use Python's if"
+        )

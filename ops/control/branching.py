@@ -13,7 +13,7 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.subgraph import Subgraph, trace
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.comparison import where
+from sdgraph.ops.comparison import refuse_python_bool, where
 from sdgraph.ops.control.forms import Form, as_flag, find_graph
 from sdgraph.ops.control.loop import add_loop
 
@@ -89,6 +89,7 @@ def cond(
     Each function is called once, may use outer variables, and returns a variable or a tuple of
     them. The branch not taken does not run, so its NaNs reach neither result nor gradient.
     """
+    refuse_python_bool(pred)
     arguments = Form(operands)
     graph = find_graph([pred, *arguments.values], if_true, if_false)
     flag, given = as_flag(pred, graph, "pred"), arguments.pack(arguments.variables(graph))

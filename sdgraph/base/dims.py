@@ -221,7 +221,10 @@ class Dim:
         difference = sign * (self - other) - margin  # type: ignore[operator]
         if is_nonnegative(difference) or is_nonnegative(-difference - 1):
             return is_nonnegative(difference)
-        raise ShapeError(f"the order of {self} and {other} is not known until the graph is fed")
+        raise ShapeError(
+            f"the order of {self} and {other} is not known until the graph is fed; "
+            "sd.less, sd.greater and sd.minimum compare sizes as it runs"
+        )
 
     def __ge__(self, other: Size) -> bool:
         return self._at_least(other, 1, 0)

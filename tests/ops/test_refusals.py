@@ -143,3 +143,15 @@ def test_symbolic_sizes_are_held_against_the_feeds(g, call, first, second):
     result = call(x, y)
     with pytest.raises(sd.FeedError):
         sd.run(result, {x: np.zeros(first), y: np.zeros(second)}, device="numpy")
+
+
+@pytest.mark.parametrize(
+    "choose", [sd.where, lambda test, a, b: sd.cond(test, lambda: a, lambda: b)]
+)
+def test_a_choice_by_a_symbolic_size_follows_the_feed(g, choose):
+    x = g.placeholder("x", ("n",))
+    with pytest.raises(sd.GraphError, match=r"sd\.equal"):
+        choose(x.shape[0] == 1, -x, x)
+    y = choose(sd.equal(x.shape[0], 1), -x, x)
+    found = [sd.run(y, {x: np.ones(n)}, device="numpy").tolist() for n in (1, 2)]
+    assert found == [[-1], [1, 1]]
