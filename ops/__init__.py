@@ -1,5 +1,7 @@
 """The array functions, one file for each family. A file's `__all__` is what it adds to `sd`."""
 
+from typing import TYPE_CHECKING
+
 from sdgraph.base.exports import star_exports
 from sdgraph.ops import indexing  # noqa: F401  (gives variables `[]` and `.at`)
 from sdgraph.ops.aliases import *
@@ -29,4 +31,5 @@ from sdgraph.ops.trigonometry import *
 from sdgraph.ops.unsupported import *
 from sdgraph.ops.views import *
 
-__all__ = star_exports(__name__)
+if not TYPE_CHECKING:  # a type checker would take a computed list for an empty one
+    __all__ = star_exports(__name__)

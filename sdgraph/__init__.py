@@ -20,7 +20,6 @@ from sdgraph import (
     schedules,
     testing,
 )
-from sdgraph import ops as _ops
 from sdgraph import serialization as _serialization
 from sdgraph import train as _train
 from sdgraph.autodiff import grad
@@ -28,6 +27,7 @@ from sdgraph.base import errors as _errors
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Dim
 from sdgraph.base.errors import *
+from sdgraph.base.exports import star_exports as _star_exports
 from sdgraph.base.shapes import require_at_least, require_equal
 from sdgraph.compiler.plan import Barrier, Dispatch, Loop, Plan
 from sdgraph.compiler.verify import verify_plan
@@ -39,7 +39,6 @@ from sdgraph.graph.substitution import substitute
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.kernels.custom import Shader
 from sdgraph.ops import *
-from sdgraph.ops import control as _control
 from sdgraph.ops.control import *
 from sdgraph.runtime.arrays import DeviceArray
 from sdgraph.runtime.device import Device
@@ -90,5 +89,5 @@ __all__ = [
 __all__ += _errors.__all__
 __all__ += _serialization.__all__
 __all__ += _train.__all__
-__all__ += _ops.__all__
-__all__ += _control.__all__
+__all__ += _star_exports("sdgraph.ops")
+__all__ += _star_exports("sdgraph.ops.control")

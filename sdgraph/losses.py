@@ -1,4 +1,6 @@
 """Losses, by PyTorch's names and definitions, with classes last."""
 
+from sdgraph.base.exports import star_exports
 from sdgraph.ops.losses import *
-from sdgraph.ops.losses import __all__ as __all__
+
+__all__ = star_exports("sdgraph.ops.losses")

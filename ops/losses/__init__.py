@@ -3,9 +3,12 @@
 An outcome whose probability is zero adds nothing to a loss, even if its log-probability is `-inf`.
 """
 
+from typing import TYPE_CHECKING
+
 from sdgraph.base.exports import star_exports
 from sdgraph.ops.losses.classes import *
 from sdgraph.ops.losses.probabilities import *
 from sdgraph.ops.losses.regression import *
 
-__all__ = star_exports(__name__)
+if not TYPE_CHECKING:  # a type checker would take a computed list for an empty one
+    __all__ = star_exports(__name__)
