@@ -3,7 +3,7 @@
 import numpy as np
 
 from sdgraph.base.dtypes import FLOATS, NUMBERS
-from sdgraph.graph.building import builder
+from sdgraph.graph.building import core
 from sdgraph.graph.op import Gradients
 from sdgraph.graph.operands import promoted
 from sdgraph.graph.variable import Operand, Variable
@@ -131,7 +131,7 @@ reciprocal = unary(
 )
 
 
-@builder
+@core
 def clip(x: Operand, /, min: "Operand | None" = None, max: "Operand | None" = None) -> Variable:
     """`x`, kept between `min` and `max`. An element that is on a bound keeps its whole gradient."""
     if min is None and max is None:

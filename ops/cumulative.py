@@ -22,7 +22,7 @@ from sdgraph.base.dtypes import (
 )
 from sdgraph.base.errors import ShapeError
 from sdgraph.base.shapes import Axes, Shape, as_axis, require_rank, require_shape, size_of
-from sdgraph.graph.building import builder
+from sdgraph.graph.building import builder, core
 from sdgraph.graph.kinds import AnchorOp
 from sdgraph.graph.op import Gradients, Variables, register_op
 from sdgraph.graph.operands import as_variable, cast
@@ -127,7 +127,7 @@ class Prod(Reduce):
         return [self.restore(cotangents[0], x) * others]
 
 
-@builder
+@core
 def prod(
     x: Operand, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
 ) -> Variable:
@@ -162,13 +162,13 @@ def cumulative_prod(
     return _cumulate(RunningProduct(), _in_dtype(x, dtype), axis, include_initial)
 
 
-@builder
+@core
 def cumsum(x: Operand, /, axis: int | None = None, dtype: DTypeLike | None = None) -> Variable:
     """`cumulative_sum`, which with no axis flattens `x` first."""
     return cumulative_sum(ravel(x) if axis is None else x, axis=axis, dtype=dtype)
 
 
-@builder
+@core
 def cumprod(x: Operand, /, axis: int | None = None, dtype: DTypeLike | None = None) -> Variable:
     """`cumulative_prod`, which with no axis flattens `x` first."""
     return cumulative_prod(ravel(x) if axis is None else x, axis=axis, dtype=dtype)

@@ -17,7 +17,7 @@ from sdgraph.base.dtypes import (
     promote,
 )
 from sdgraph.base.shapes import Axes, Shape, as_axes, as_axis, require_at_least, size_of
-from sdgraph.graph.building import builder, core
+from sdgraph.graph.building import core
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import ReductionOp
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
@@ -213,27 +213,27 @@ def min(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable
     return Min(reduce_config(x, axis, keepdims)).single(x)
 
 
-@builder
+@core
 def any(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """Whether some element over `axis` is true, or is not zero."""
     x = cast(as_variable(x), bool_)
     return Supremum(reduce_config(x, axis, keepdims)).single(x)
 
 
-@builder
+@core
 def all(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """Whether every element over `axis` is true, or is not zero."""
     x = cast(as_variable(x), bool_)
     return Infimum(reduce_config(x, axis, keepdims)).single(x)
 
 
-@builder
+@core
 def argmax(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Variable:
     """The first position of the greatest element, as int32. With no axis, in the flattened `x`."""
     return _first_position(max, as_variable(x), axis, keepdims)
 
 
-@builder
+@core
 def argmin(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Variable:
     """The first position of the least element, as int32. With no axis, in the flattened `x`."""
     return _first_position(min, as_variable(x), axis, keepdims)

@@ -6,7 +6,7 @@ from numbers import Real
 from sdgraph.base.dtypes import DType, bool_
 from sdgraph.base.errors import ConfigError
 from sdgraph.base.shapes import Axes
-from sdgraph.graph.building import builder
+from sdgraph.graph.building import builder, core
 from sdgraph.graph.operands import as_variable, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.arithmetic import abs, maximum, square
@@ -19,7 +19,7 @@ from sdgraph.ops.views import reshape
 __all__ = ["count_nonzero", "logsumexp", "std", "var", "vector_norm"]
 
 
-@builder
+@core
 def var(
     x: Operand,
     /,
@@ -41,7 +41,7 @@ def var(
     return cast(squares / maximum(count - (correction or ddof), 0), dtype)
 
 
-@builder
+@core
 def std(
     x: Operand,
     /,

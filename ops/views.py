@@ -201,7 +201,7 @@ def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Var
     return Reshape(ShapeConfig(shape)).single(x)
 
 
-@builder
+@core
 def ravel(x: Operand, /) -> Variable:
     """The elements of `x` as a vector, in row-major order."""
     x = as_variable(x)
@@ -221,13 +221,13 @@ def matrix_transpose(x: Operand, /) -> Variable:
     return moveaxis(x, -1, -2)
 
 
-@builder
+@core
 def transpose(x: Operand, /, axes: Sequence[int] | None = None) -> Variable:
     """`x` with its axes in the order `axes`, or in reverse order."""
     return as_variable(x).T if axes is None else permute_dims(x, axes)
 
 
-@builder
+@core
 def swapaxes(x: Operand, /, axis1: int, axis2: int) -> Variable:
     """`x` with two axes swapped."""
     x = as_variable(x)
@@ -278,7 +278,7 @@ def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Variable:
     return reshape(x, [1 if place in axes else next(sizes) for place in range(rank)])
 
 
-@builder
+@core
 def squeeze(x: Operand, /, axis: int | Sequence[int] | None = None) -> Variable:
     """`x` without these axes of size 1. None means every axis whose size is a static 1."""
     x = as_variable(x)

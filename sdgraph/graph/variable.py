@@ -84,7 +84,8 @@ def call(name: str, *args: Any, **kwargs: Any) -> Variable:
 class Variable:
     """A symbolic array: its shape and dtype are known, and its elements only when it is run.
 
-    It takes NumPy's operators and indexing. `==` compares elements, and the hash is the identity.
+    It takes NumPy's operators, indexing and common methods. `==` compares elements, and the hash is
+    the identity.
     """
 
     __slots__ = (
@@ -173,6 +174,11 @@ class Variable:
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise GraphError(f"{self} is symbolic; use sd's functions on it, and sd.run for its value")
 
+    def __len__(self) -> int:
+        if not self.shape or not isinstance(self.shape[0], int):
+            raise ShapeError(f"{self} has no static first axis; x.shape[0] gives a symbolic size")
+        return self.shape[0]
+
     def __iter__(self) -> Iterator[Variable]:
         if not self.shape or not isinstance(self.shape[0], int):
             raise ShapeError(
@@ -209,7 +215,18 @@ class Variable:
         """`sd.astype` of this variable."""
         return call("astype", self, dtype)
 
+    def transpose(self, *axes: Any) -> Variable:
+        """`sd.transpose` of this variable: NumPy's, which takes every axis, and not PyTorch's."""
+        whole = len(axes) == 1 and not isinstance(axes[0], int)
+        return call("transpose", self, axes[0] if whole else axes or None)
+
     sum, mean, max, min = _method("sum"), _method("mean"), _method("max"), _method("min")
+    prod, std, var = _method("prod"), _method("std"), _method("var")
+    all, any, argmax, argmin = _method("all"), _method("any"), _method("argmax"), _method("argmin")
+    cumsum, cumprod, dot = _method("cumsum"), _method("cumprod"), _method("dot")
+    clip, round = _method("clip"), _method("round")
+    squeeze, swapaxes = _method("squeeze"), _method("swapaxes")
+    ravel = flatten = _method("ravel")
     __neg__, __pos__, __abs__ = _method("negative"), _method("positive"), _method("abs")
     __invert__ = _method("bitwise_invert")
     __add__, __radd__ = _operator("add"), _operator("add", True)

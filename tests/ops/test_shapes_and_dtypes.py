@@ -185,3 +185,30 @@ def test_questions_about_dtypes(g):
     assert sd.isdtype(sd.uint8, ("bool", "integral"))
     assert not sd.isdtype(sd.bool, "numeric")
     assert sd.broadcast_shapes((3, 1), 5, ()) == (3, 5)
+
+
+METHODS = {
+    (): "all any argmax cumsum flatten max prod ravel round squeeze std transpose",
+    (2,): "all any argmax argmin cumprod cumsum mean min prod std sum var",
+    (0, 2): "clip swapaxes",
+    (2, 0, 1): "transpose",
+    ((1, 2, 0),): "transpose",
+    (0.5,): "dot",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "args"), [(name, args) for args, names in METHODS.items() for name in names.split()]
+)
+def test_a_method_means_what_numpys_does(g, rng, name, args):
+    x, data = g.placeholder("x", ("n", 1, 3)), rng.normal(size=(2, 1, 3)).astype("float32")
+    data[0, 0, 1] = 0
+    found = sd.run(getattr(x, name)(*args), {x: data}, device="numpy")
+    assert_close(found, np.asarray(getattr(data, name)(*args)))
+
+
+def test_only_a_static_axis_has_a_length(g):
+    x = g.placeholder("x", ("n", 3))
+    assert len(x.T) == 3
+    with pytest.raises(sd.ShapeError, match=r"shape\[0\]"):
+        len(x)
