@@ -52,6 +52,7 @@ class Tensor:
     dtype: DType
     depth: int = 0
     name: str = ""
+    maker: Step | None = field(default=None, repr=False)
 
     def op(
         self, op_type: str, *others: Tensor, dtype: DTypeLike | None = None, **attributes: Any
@@ -85,7 +86,9 @@ class Tensor:
         return self.op("Expand", self.writer.sizes(shape)) if shape else self
 
     def transpose(self, axes: Sequence[int]) -> Tensor:
-        """With its axes in this order."""
+        """With its axes in this order. Two in a row become one, or none."""
+        if self.maker and self.maker.op_type == "Transpose" and (source := self.maker.inputs[0]):
+            return source.transpose([self.maker.attributes["perm"][axis] for axis in axes])
         return self if list(axes) == sorted(axes) else self.op("Transpose", perm=tuple(axes))
 
     def equals(self, other: Term) -> Tensor:
@@ -136,6 +139,18 @@ class Body:
     outputs: list[tuple[Tensor, Shape]] = field(default_factory=list)
     steps: dict[Hashable, Step] = field(default_factory=dict)
 
+    def prune(self, used: set[Tensor | None]) -> None:
+        """Drop the nodes that no output needs. `used` gains all that the others read."""
+        used.update(tensor for tensor, _ in self.outputs)
+        for key, step in reversed([*self.steps.items()]):
+            if used.isdisjoint(step.outputs):
+                del self.steps[key]
+                continue
+            used.update(step.inputs)
+            for attribute in step.attributes.values():
+                if isinstance(attribute, Body):
+                    attribute.prune(used)
+
 
 class Writer:
     """Adds nodes to the innermost open body. `find` gives the value of a symbolic size's name."""
@@ -159,7 +174,9 @@ class Writer:
             if key in body.steps:
                 return body.steps[key].outputs
         outputs = [Tensor(self, dtype, len(self._open) - 1) for dtype in dtypes]
-        self._open[-1].steps[key] = Step(op_type, inputs, outputs, attributes)
+        self._open[-1].steps[key] = step = Step(op_type, inputs, outputs, attributes)
+        for output in outputs:
+            output.maker = step
         return outputs
 
     @contextmanager

@@ -29,6 +29,7 @@ def write_model(writer: Writer, weights: Mapping[str, Array], path: Path) -> Non
     model.producer_name, model.producer_version = "sdgraph", sdgraph.__version__
     model.ir_version = helper.find_min_ir_version_for(opsets)
     model.opset_import.extend(opsets)
+    writer.main.prune(set())
     _Namer({*weights, *_given_names(writer.main)}).fill(model.graph, writer.main)
     needed = sum(x.nbytes + len(name.encode()) + _ENTRY_BYTES for name, x in weights.items())
     with replacing(path) as temporary:

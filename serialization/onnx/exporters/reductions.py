@@ -78,7 +78,12 @@ def recurrence(op: Op, factors: Variable, terms: Variable) -> Variables:
 
 @exports("matmul")
 def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    return number(a).op("MatMul", number(b))
+    """`Gemm` reads a transposed matrix in place. Left to ONNX Runtime, that fusion breaks loops."""
+    turned = [x.maker is not None and x.maker.op_type == "Transpose" for x in (a, b)]
+    if a.dtype.kind != "f" or len(call.shape) != 2 or not any(turned):
+        return number(a).op("MatMul", number(b))
+    a, b = (x.transpose([1, 0]) if turn else x for x, turn in zip((a, b), turned, strict=True))
+    return a.op("Gemm", b, transA=int(turned[0]), transB=int(turned[1]))
 
 
 @exports("order")
