@@ -22,6 +22,7 @@ from sdgraph.serialization.onnx.exporters.bits import drawn_counter
 from sdgraph.serialization.onnx.exporters.idioms import checked
 from sdgraph.serialization.onnx.exporters.table import write_program
 from sdgraph.serialization.onnx.lowering import lower, require_exporters
+from sdgraph.serialization.onnx.values import UNBOUNDED
 from sdgraph.serialization.onnx.writer import Tensor, Writer
 from sdgraph.serialization.onnx.writing import write_model
 from sdgraph.serialization.paths import PathLike, as_path
@@ -50,7 +51,10 @@ def export_model(outputs: Any, path: PathLike) -> None:
         if found in tensors and variable.name not in named:
             tensors[found].name = tensors[found].name or variable.name
     export.order_inputs()
-    write_model(export.writer, export.weights, path)
+    try:
+        write_model(export.writer, export.weights, path)
+    except UnicodeEncodeError as error:
+        raise GraphError(f"ONNX's names are UTF-8, which cannot hold {error.object!r}") from None
 
 
 def _by_name(outputs: Any) -> dict[str, Variable]:
@@ -106,7 +110,8 @@ class _Export:
         known = {name for x in self._leaves for name in _symbol_axes(x)}
         conditions, messages = [], []
         for (left, right, exact, message), node in self.declared.requirements:
-            if {symbol.name for symbol in dims.symbols(left - right)} <= known:
+            fits_a_dtype = not exact and dims.terms(left - right).get((), 0) >= UNBOUNDED
+            if {symbol.name for symbol in dims.symbols(left - right)} <= known and not fits_a_dtype:
                 difference = self.writer.size(left - right)
                 conditions.append(difference.equals(0) if exact else difference >= 0)
                 messages.append(f"{node.origin}: {message}")

@@ -53,10 +53,11 @@ def _expand(node: Node, inputs: Variables) -> Variables | None:
         known = literal_of(inputs[0])
         side = op.config.if_true if known else op.config.if_false
         return None if known is None else side(*inputs[1:])
+    if has_exporter(op, inputs):
+        return None
     if type(op) in REWRITES:
         return REWRITES[type(op)](op, *inputs)
-    expands = op.defines("expand") and not has_exporter(op, inputs)
-    return expand_node(node, inputs) if expands else None
+    return expand_node(node, inputs) if op.defines("expand") else None
 
 
 def _lower_branches(node: Node, inputs: Variables) -> Variables | None:

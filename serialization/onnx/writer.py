@@ -22,10 +22,6 @@ from sdgraph.base.dims import Atom, Dim, Ramp, Size, Symbol
 from sdgraph.base.dtypes import DType, bool_, int64
 from sdgraph.base.shapes import Shape
 
-#: The opset of a model, unless it needs one of `_LATER_OPS`. No op used changes between the two.
-OPSET = 20
-_LATER_OPS = {"BitCast": 26}
-
 #: A number or a size takes the dtype of the tensor that it meets.
 Term: TypeAlias = "Tensor | Dim | float"
 
@@ -156,7 +152,7 @@ class Writer:
     """Adds nodes to the innermost open body. `find` gives the value of a symbolic size's name."""
 
     def __init__(self, find: Callable[[str], Tensor]) -> None:
-        self.main, self.opset = Body(), OPSET
+        self.main = Body()
         self._open, self._find = [self.main], find
 
     def add(
@@ -167,7 +163,6 @@ class Writer:
         **attributes: Any,
     ) -> Sequence[Tensor]:
         """A node's outputs. An attribute that is None is left out."""
-        self.opset = max(self.opset, _LATER_OPS.get(op_type, OPSET))
         attributes = {name: value for name, value in attributes.items() if value is not None}
         key = (op_type, *inputs, *((name, _key(value)) for name, value in attributes.items()))
         for body in self._open:

@@ -15,6 +15,8 @@ from sdgraph.serialization.onnx.reading import MAX_PROTOBUF_BYTES
 from sdgraph.serialization.onnx.writer import Body, Tensor, Writer, element_type
 from sdgraph.serialization.paths import replacing
 
+#: The first to have `Gelu`.
+OPSET = 20
 #: A weight up to this size stays in the model, where shape inference can read it.
 _SMALL_BYTES = 1024
 #: More than a weight's entry takes, besides its name and its data.
@@ -25,7 +27,7 @@ _ALIGNMENT = 1 << 16
 
 def write_model(writer: Writer, weights: Mapping[str, Array], path: Path) -> None:
     """Neither file is replaced until both have been written."""
-    model, opsets = ModelProto(), [helper.make_opsetid("", writer.opset)]
+    model, opsets = ModelProto(), [helper.make_opsetid("", OPSET)]
     model.producer_name, model.producer_version = "sdgraph", sdgraph.__version__
     model.ir_version = helper.find_min_ir_version_for(opsets)
     model.opset_import.extend(opsets)

@@ -189,20 +189,21 @@ class Hang(BaseException):
     """Not an `Exception`, so that no reader takes it for a fault of the file."""
 
 
-def main():
+def main(fuzzer_class=Fuzzer):
     def hang(*_):
         raise Hang
 
+    kinds = fuzzer_class.KINDS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--kinds", nargs="+", choices=Fuzzer.KINDS, default=Fuzzer.KINDS)
+    parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
     signal.signal(signal.SIGPROF, hang)
     tally = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
-        fuzzer = Fuzzer(Path(folder))
+        fuzzer = fuzzer_class(Path(folder))
         for seed in range(options.first, options.first + options.count):
             kind = options.kinds[seed % len(options.kinds)]
             signal.setitimer(signal.ITIMER_PROF, 5)

@@ -3,6 +3,9 @@
 The generator is exported bit for bit, so a gradient sees the numbers that its forward pass drew.
 """
 
+import math
+from typing import Any
+
 import numpy as np
 
 from sdgraph.base.dtypes import float64, int32, int64, uint8
@@ -49,27 +52,39 @@ def integer_power(call: Call, base: Tensor, exponent: Tensor) -> Tensor:
     return where((exponent < 0) & ~abs(base).equals(1), 0, result)
 
 
-def _reinterpreted(x: Tensor, kind: str) -> Tensor:
-    dtype = np.dtype(f"{kind}{x.dtype.itemsize}")
-    return x.op("BitCast", dtype=dtype, to=element_type(dtype))
+def _binade(size: Tensor, info: np.finfo[Any]) -> tuple[Tensor, Tensor]:
+    """The last normal power of two up to `size`, or else the first, and its place among them.
+
+    Our opset cannot reinterpret bits. The logarithm comes near, and a table settles it.
+    """
+    exponents, writer = np.arange(info.minexp, info.maxexp), size.writer
+    powers = writer.constant([*np.ldexp(1.0, exponents), np.nan], size.dtype)
+    rough = size.op("Log") / math.log(2) - (info.minexp + 0.5)
+    rough = where(rough > 0, rough.minimum(len(exponents) - 1), 0).cast(int32)
+    place = rough + (size >= powers.op("Gather", rough + 1)).cast(int32)
+    return powers.op("Gather", place), place
 
 
 @exports("sort_key")
 def sort_key(call: Call, x: Tensor) -> Tensor:
-    x = wide(x)
-    size = _reinterpreted(abs(x), "i")
-    beyond = int(np.asarray(np.inf, x.dtype).view(size.dtype)) + 1
-    return where(is_nan(x), beyond, where(x < 0, -size, size))
+    x, dtype = wide(x), call.outputs[0].dtype
+    info = np.finfo(x.dtype)
+    power, place = _binade(abs(x), info)
+    digits = where(is_nan(x), 2, (abs(x) / power).minimum(2)) * 2.0**info.nmant
+    place = where(is_nan(x), info.maxexp - info.minexp - 1, place)
+    size = place.cast(dtype) * (1 << info.nmant) + digits.cast(dtype) + is_nan(x).cast(dtype)
+    return where(x < 0, -size, size)
 
 
 @exports("nextafter")
 def nextafter(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    bits = _reinterpreted(a, "i")
-    steps = where((wide(b) > wide(a)) ^ (wide(a) < 0), 1, call.writer.constant(-1, int32))
-    stepped = _reinterpreted((bits.cast(int64) + steps.cast(int64)).cast(bits.dtype), "f")
-    least = float(np.finfo(a.dtype).smallest_subnormal)
-    result = where(a.equals(0), where(b < 0, -least, a.like(least)), stepped)
-    return where(is_nan(a), a, where(is_nan(b) | a.equals(b), b, result))
+    info, a, b = np.finfo(a.dtype), wide(a), wide(b)
+    size, epsilon = abs(a), float(info.eps)
+    outward = size + _binade(size, info)[0] * epsilon
+    inward = size - _binade(size * (1 - epsilon / 2), info)[0] * epsilon
+    size = where(((b > a) ^ (a < 0)) | a.equals(0), outward, inward.minimum(float(info.max)))
+    negative = (a < 0) | (a.equals(0) & (b < 0))
+    return where(is_nan(b) | a.equals(b), b, where(negative, -size, size))
 
 
 def drawn_counter(writer: Writer) -> Tensor:

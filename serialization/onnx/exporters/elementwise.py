@@ -11,7 +11,7 @@ from sdgraph.serialization.onnx.exporters.table import Call, exports
 from sdgraph.serialization.onnx.writer import Tensor
 
 _SAME_NAME = """
-    Abs Acos Acosh Add Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Reciprocal Relu Sigmoid Sign Sin
+    Abs Acos Acosh Add Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Reciprocal Relu Sigmoid Sin
     Sinh Sqrt Tan Tanh
 """
 _NATIVE = {name.lower(): name for name in _SAME_NAME.split()} | {
@@ -104,6 +104,11 @@ def isinf(x: Tensor) -> Tensor:
 @formula
 def isfinite(x: Tensor) -> Tensor:
     return ~(isnan(x) | isinf(x))
+
+
+@formula
+def sign(x: Tensor) -> Tensor:
+    return x.op("Sign")
 
 
 @formula

@@ -1,16 +1,21 @@
 """Reductions, running totals, products of matrices, sorting and searching."""
 
+import functools
+import operator
 from typing import Any
 
 from sdgraph import ops
 from sdgraph.base.dims import is_nonnegative
-from sdgraph.base.dtypes import accumulator, int64
+from sdgraph.base.dtypes import accumulator, bool_, int64
 from sdgraph.graph.op import Op, Variables
 from sdgraph.graph.variable import Variable
 from sdgraph.ops import control
 from sdgraph.serialization.onnx.exporters.idioms import keeping_nan, number, padded, where, wide
 from sdgraph.serialization.onnx.exporters.table import Call, exports, rewrites
 from sdgraph.serialization.onnx.writer import Tensor
+
+#: A float64 holds the sum of 2**31 such pieces exactly.
+_PIECE_BITS = 22
 
 
 def _reduced(call: Call, op_type: str, x: Tensor) -> Tensor:
@@ -21,12 +26,32 @@ def _reduced(call: Call, op_type: str, x: Tensor) -> Tensor:
 
 @exports("sum")
 def total(call: Call, x: Tensor) -> Tensor:
-    return _reduced(call, "ReduceSum", wide(x))
+    """Runtimes may sum integers as float64s, so each is summed in pieces that stay exact."""
+    if x.dtype.kind == "f" or _holds_counts(call.inputs[0]):
+        return _reduced(call, "ReduceSum", wide(x))
+    rest, sums = x.cast(int64), []
+    for shift in range(0, 8 * x.dtype.itemsize, _PIECE_BITS):
+        sums.append(_reduced(call, "ReduceSum", rest % (1 << _PIECE_BITS)) * (1 << shift))
+        rest = rest // (1 << _PIECE_BITS)
+    return functools.reduce(operator.add, sums)
 
 
-@exports("prod")
+def _holds_counts(x: Variable) -> bool:
+    return x.node is not None and x.node.op.name == "astype" and x.node.inputs[0].dtype == bool_
+
+
+@exports("prod", when=lambda op, x: x.dtype.kind == "f")
 def product(call: Call, x: Tensor) -> Tensor:
     return _reduced(call, "ReduceProd", wide(x))
+
+
+@rewrites("prod")
+def whole_product(op: Any, x: Variable) -> Variables:
+    """A loop, since runtimes may multiply integers as floats."""
+    (shape,), (kept, reduced) = op.infer_shapes(x.shape), op.config.split(x.shape)
+    rows = ops.reshape(ops.permute_dims(x, reduced + kept), (op.config.count(x.shape), *shape))
+    first = x.graph.literal(1, x.dtype, shape)
+    return [control.scan(lambda total, row: (total * row, None), first, rows)[0]]
 
 
 def _has_a_mean(op: Any, x: Variable) -> bool:

@@ -5,6 +5,7 @@ import onnx
 
 import sdgraph as sd
 from tests.ops.record import assert_close
+from tests.serialization.onnx.models import floats
 
 
 def exported(outputs, folder):
@@ -40,3 +41,15 @@ def assert_runtime_agrees(outputs, folder, *feeds):
             assert found.dtype == expected.dtype
             assert_close(found, expected)
     return model
+
+
+def image_model(g, pixels=("height", "width")):
+    """One of each usual layer."""
+    x = g.placeholder("x", ("batch", *pixels, 3))
+    h = sd.nn.relu(sd.layers.batch_norm(sd.layers.conv2d(x, 4, 3, padding="same"), name="norm"))
+    h = sd.nn.max_pool2d(sd.nn.dropout(h, 0.5), kernel=2)
+    h = sd.nn.depthwise_conv2d(h, g.parameter("depthwise", value=floats(2, 2, 4, 2)))
+    h = sd.nn.conv_transpose2d(h, g.parameter("up", value=floats(3, 3, 5, 8)), stride=2)
+    h = sd.mean(sd.nn.avg_pool2d(h, kernel=3, padding=1), axis=(1, 2))
+    g["norm/running_mean"].value = floats(4)
+    return sd.nn.softmax(sd.layers.dense(sd.layers.layer_norm(h), 6))

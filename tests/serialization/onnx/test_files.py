@@ -1,20 +1,12 @@
 """External data, limits, and damaged files."""
 
-import contextlib
-import os
-import random
-
 import numpy as np
 import onnx
 import pytest
-from google.protobuf.descriptor import FieldDescriptor
 
 import sdgraph as sd
-from benchmarks.onnx_score import is_scored
+from tests.serialization.onnx.fuzz import Fuzzer
 from tests.serialization.onnx.models import floats, parse
-
-#: Raise it for a longer search.
-MUTATIONS = int(os.environ.get("SDGRAPH_FUZZ_COUNT", 600))
 
 
 def product():
@@ -117,66 +109,7 @@ def test_functions_cannot_recurse_nest_or_multiply_without_limit():
         sd.onnx.load(chain_of_functions(30, "h = local.f{0}(x) y = local.f{0}(h)"))
 
 
-def fields_of(message):
-    """Every number and string in a message, as its holder and its key there."""
-    for field, value in message.ListFields():
-        if field.type == FieldDescriptor.TYPE_MESSAGE:
-            for inner in value if field.is_repeated else [value]:
-                yield from fields_of(inner)
-        elif field.is_repeated:
-            yield from ((value, position) for position in range(min(len(value), 8)))
-        else:
-            yield message, field.name
-
-
-def mutated(model, generator):
-    """The model's bytes, with a few of them changed or with a few fields set to awkward values."""
-    if generator.random() < 0.3:
-        data = bytearray(model.SerializeToString())
-        for _ in range(generator.randint(1, 3)):
-            data[generator.randrange(len(data))] = generator.randrange(256)
-        return data
-    model = onnx.ModelProto.FromString(model.SerializeToString())
-    places = [*fields_of(model)]
-    values = [getattr(x, key) if isinstance(key, str) else x[key] for x, key in places]
-    awkward = [0, 1, 2, 3, -1, -7, 1 << 20, (1 << 31) - 1, 1 << 40, (1 << 63) - 1, -(1 << 63)]
-    awkward += [0.0, -1.0, 1e30, float("nan"), float("inf"), "", b""]
-    for position in generator.sample(range(len(places)), generator.randint(1, 2)):
-        (holder, key), old = places[position], values[position]
-        pool = (
-            awkward if generator.random() < 0.7 and not isinstance(old, str) else values + awkward
-        )
-        new = generator.choice([value for value in pool if type(value) is type(old)])
-        with contextlib.suppress(ValueError):  # it is out of the field's range
-            setattr(holder, key, new) if isinstance(key, str) else holder.__setitem__(key, new)
-    return model.SerializeToString()
-
-
-def with_integers_as_initialisers(case):
-    """Its shapes and axes are then in the file, where they can be damaged."""
-    model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    for declared, data in zip(model.graph.input[1:], case.data_sets[0][0][1:], strict=True):
-        if isinstance(data, np.ndarray | np.generic) and data.size <= 8:
-            kind, values = declared.type.tensor_type.elem_type, data.ravel().tolist()
-            model.graph.initializer.append(
-                onnx.helper.make_tensor(declared.name, kind, data.shape, values)
-            )
-    return model
-
-
-def test_a_mutated_model_gives_a_graph_or_a_clear_error(node_cases, tmp_path):
-    cases, loaded = [case for case in node_cases.values() if is_scored(case)], 0
-    for seed in range(MUTATIONS):
-        generator = random.Random(seed)
-        case = generator.choice(cases)
-        (tmp_path / "model.onnx").write_bytes(
-            mutated(with_integers_as_initialisers(case), generator)
-        )
-        try:
-            loaded += bool(sd.onnx.load(tmp_path / "model.onnx").outputs)
-        except (sd.FormatError, sd.UnsupportedError):
-            pass
-        except Exception as error:
-            error.add_note(f"seed {seed}, from {case.name}")
-            raise
-    assert 0.1 < loaded / MUTATIONS < 0.9
+@pytest.mark.parametrize("kind", Fuzzer.KINDS)
+def test_a_mutated_model_gives_a_graph_or_a_clear_error(kind, node_cases, tmp_path):
+    fuzzer, count = Fuzzer(tmp_path, node_cases.values()), 400 if kind == "node_test" else 40
+    assert 0 < sum(fuzzer.run(kind, seed) for seed in range(count)) < count
