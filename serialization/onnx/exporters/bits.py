@@ -81,7 +81,7 @@ def nextafter(call: Call, a: Tensor, b: Tensor) -> Tensor:
     info, a, b = np.finfo(a.dtype), wide(a), wide(b)
     size, epsilon = abs(a), float(info.eps)
     outward = size + _binade(size, info)[0] * epsilon
-    inward = size - _binade(size * (1 - epsilon / 2), info)[0] * epsilon
+    inward = size - _binade(size - size * (epsilon / 2), info)[0] * epsilon
     size = where(((b > a) ^ (a < 0)) | a.equals(0), outward, inward.minimum(float(info.max)))
     negative = (a < 0) | (a.equals(0) & (b < 0))
     return where(is_nan(b) | a.equals(b), b, where(negative, -size, size))

@@ -61,11 +61,11 @@ def exports(
     return enter
 
 
-def rewrites(name: str) -> Callable[[_Function], _Function]:
-    """A decorator that enters a function as the rewrite of an op."""
+def rewrites(*names: str) -> Callable[[_Function], _Function]:
+    """A decorator that enters a function as the rewrite of these ops."""
 
     def enter(function: _Function) -> _Function:
-        REWRITES[OPS[name]] = function
+        REWRITES.update({OPS[name]: function for name in names})
         return function
 
     return enter

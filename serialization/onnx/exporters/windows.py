@@ -1,20 +1,24 @@
-"""Convolution and pooling, as ONNX's own ops with channels first.
+"""Convolution, pooling and resizing, as ONNX's own ops with channels first.
 
-What those cannot say, such as most gradients, is expanded, and its window views leave as gathers.
+What those cannot say, such as the weights' gradient, is expanded, and its views leave as gathers.
 """
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from sdgraph.base.dims import Size, maximum
 from sdgraph.base.dtypes import int64
-from sdgraph.base.shapes import Shape, as_axis
+from sdgraph.base.shapes import Shape, as_axis, size_of
+from sdgraph.graph.op import OPS, Variables
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.nn.windows import Slide, Window, place_window
+from sdgraph.ops.views import reshape
 from sdgraph.serialization.onnx.exporters.idioms import column, gather_or_fill, padded
 from sdgraph.serialization.onnx.exporters.layers import is_ordinary
-from sdgraph.serialization.onnx.exporters.table import Call, exports
+from sdgraph.serialization.onnx.exporters.table import Call, exports, rewrites
 from sdgraph.serialization.onnx.writer import Tensor
 
 Pads = Sequence[tuple[Size, Size]]
@@ -69,6 +73,14 @@ def _has_static_weights(op: Any, x: Variable, w: Variable, *bias: Variable) -> b
     return is_ordinary(op, x, w) and _is_static(w.shape)
 
 
+def _grouping(op: Any, w: Variable) -> tuple[Size, Shape]:
+    """The number of groups, and the weights' shape in a convolution that is not depthwise."""
+    rank = op.config.rank()
+    if op.depthwise:
+        return w.shape[rank], (*w.shape[:rank], 1, size_of(w.shape[rank:]))
+    return op.config.groups, w.shape
+
+
 def _weights(w: Tensor, rank: int) -> Tensor:
     return w.transpose([rank + 1, rank, *range(rank)])
 
@@ -76,13 +88,12 @@ def _weights(w: Tensor, rank: int) -> Tensor:
 @exports(*_each_rank("conv"), "depthwise_conv2d", when=_has_static_weights)
 def convolution(call: Call, x: Tensor, w: Tensor, *bias: Tensor) -> Tensor:
     config, window = call.config, _convolution_window(call.op, *call.inputs[:2])
-    rank, groups, shape = config.rank(), config.groups, call.inputs[1].shape
-    if call.op.depthwise:
-        groups, w = shape[rank], w.reshape((*window.kernel, 1, math.prod(shape[rank:])))
+    groups, shape = _grouping(call.op, call.inputs[1])
+    w = _weights(w if shape == call.inputs[1].shape else w.reshape(shape), config.rank())
     x, pads = _channels_first(config, x), window.pads
     if not _is_static(_flat(pads)):
         x, pads = padded(x, [(0, 0), (0, 0), *pads]), ()
-    y = x.op("Conv", _weights(w, rank), *bias, group=groups, **_settings(window, pads))
+    y = x.op("Conv", w, *bias, group=groups, **_settings(window, pads))
     return _in_format(config, y)
 
 
@@ -103,6 +114,19 @@ def transposed_convolution(call: Call, x: Tensor, w: Tensor, *bias: Tensor) -> T
         "ConvTranspose", _weights(w, config.rank()), *bias, **settings
     )
     return _in_format(config, y)
+
+
+@rewrites(*(f"{name}_bp" for name in (*_each_rank("conv"), "depthwise_conv2d")))
+def convolution_gradients(op: Any, x: Variable, w: Variable, *others: Variable) -> Variables:
+    """The image's gradient is a transposed convolution, where the edges are known."""
+    expanded: Variables = op.expand(x, w, *others)
+    if not _has_static_edges(op, x, w):
+        return expanded
+    window, (groups, shape) = _convolution_window(op, x, w), _grouping(op, w)
+    extras = tuple(-n for n in _overhangs(window))
+    settings = {"padding": window.pads, "output_padding": extras, "groups": groups}
+    transposed = OPS[f"conv_transpose{len(extras)}d"](**op.config.fields() | settings)
+    return [reshape(transposed.single(others[-1], reshape(w, shape)), x.shape), *expanded[1:]]
 
 
 def _pool_window(call: Call) -> tuple[Window, Pads]:
@@ -151,6 +175,24 @@ def average_pool(call: Call, x: Tensor) -> Tensor:
         for image, widths in ((x, pads), (x.like(1).expand((1, 1, *sizes)), rest))
     )
     return _in_format(config, mean / share.maximum(1 / math.prod(config.kernel)))
+
+
+def _fills_its_frame(op: Any, x: Variable) -> bool:
+    """Whether it is linear, and the sizes alone give the scale. A fractional factor may not."""
+    factors = np.ravel(op.config.scale_factor or 1)
+    whole = all(float(factor).is_integer() for factor in factors)
+    return is_ordinary(op, x) and "linear" in op.config.mode and whole
+
+
+@exports("interpolate", when=_fills_its_frame)
+def interpolate(call: Call, x: Tensor) -> Tensor:
+    rank, writer = len(call.shape) - 2, call.writer
+    mode = "align_corners" if call.config.align_corners else "half_pixel"
+    inputs = [x.transpose([0, rank + 1, *range(1, rank + 1)]), None, None]
+    sizes = writer.sizes((call.shape[0], call.shape[-1], *call.shape[1:-1]))
+    settings = {"mode": "linear", "coordinate_transformation_mode": mode}
+    (y,) = writer.add("Resize", [*inputs, sizes], [x.dtype], **settings)
+    return y.transpose([0, *range(2, rank + 2), 1])
 
 
 @exports(Slide)

@@ -103,6 +103,12 @@ def test_a_network_and_its_gradients_at_several_sizes(g, tmp_path):
         assert_same(run(feeds), sd.run(outputs, feeds, device="numpy"), 1e-4)
 
 
+def test_an_empty_batch(g, tmp_path):
+    y = image_model(g, (8, 8))
+    outputs = [y, *sd.grad(sd.sum(y * y), [g["x"], *g.parameters])]
+    assert_runtime_agrees(outputs, tmp_path, {"x": floats(0, 8, 8, 3)})
+
+
 PADDINGS = ["valid", "same", ((1, 0), (0, 1))]
 
 
@@ -120,6 +126,18 @@ def test_every_way_to_place_a_window(g, shape, padding, stride, dilation, tmp_pa
     feeds = [{"x": floats(2, 7, 8, 4)}, {"x": floats(1, 6, 5, 4)}][: 1 + (shape[0] == "n")]
     assert_runtime_agrees(outputs, tmp_path, *feeds)
     assert_runtime_agrees(sd.grad(sum(sd.sum(y * y) for y in outputs), [x, w]), tmp_path, *feeds)
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("mode", ["linear", "bilinear", "trilinear"])
+def test_linear_resizing(g, mode, align_corners, tmp_path):
+    rank = ["linear", "bilinear", "trilinear"].index(mode) + 1
+    x = g.placeholder("x", ("n", *"dhw"[:rank], 2))
+    targets = [{"size": 1}, {"size": (7, 1, 3)[:rank]}, {"scale_factor": 3}, {"scale_factor": 1.3}]
+    outputs = [sd.nn.interpolate(x, mode=mode, align_corners=align_corners, **t) for t in targets]
+    feeds = [{"x": floats(n, *pixels[:rank], 2)} for n, *pixels in [(2, 5, 4, 3), (1, 1, 9, 2)]]
+    feeds.append({"x": floats(0, *[2] * rank, 2)})
+    assert op_types(assert_runtime_agrees(outputs, tmp_path, *feeds)).count("Resize") == 3
 
 
 def test_dims_as_scalars_and_in_shapes(g, tmp_path):
