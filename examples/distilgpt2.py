@@ -27,7 +27,7 @@ def cached_attention(x, positions, context, updates):
 
     def remember(name, new):
         cache = x.graph.state(name, value=np.zeros((context, WIDTH)))
-        updates[cache] = sd.put_along_axis(cache, positions[:, None], new, axis=0)
+        updates[cache] = cache.at[positions].set(new)
         return updates[cache]
 
     def heads(rows):

@@ -33,13 +33,17 @@ class ScatterSchedule:
 
 @dataclass(eq=False)
 class Scatter(Kernel[ScatterSchedule]):
-    """`output[a, positions[a, m], c]` is combined with `updates[a, m, c]`, starting from `base`."""
+    """`output[a, positions[a, m], c]` is combined with `updates[a, m, c]`, starting from `base`.
+
+    With `in_place`, `output` holds `base` already.
+    """
 
     base: Value
     positions: Value
     updates: Value
     combine: Formula
     output: Tensor
+    in_place: bool = False
 
     def schedule(self, device: DeviceInfo, sizes: Sizes) -> ScatterSchedule:
         gpu = device.schedule == "gpu"
@@ -51,11 +55,11 @@ class Scatter(Kernel[ScatterSchedule]):
         return ScatterSchedule(size, width, owners, -(-count // _CHUNK))
 
     def launches(self, schedule: ScatterSchedule) -> list[Launch]:
+        edits = [self._apply(schedule, chunk * _CHUNK) for chunk in range(schedule.chunks)]
+        if self.in_place:
+            return edits
         copy = Pointwise(self.output.size, Epilogue(((self.output, self.base),)))
-        return [
-            *copy.launches(PointwiseSchedule(schedule.workgroup_size, schedule.width)),
-            *(self._apply(schedule, chunk * _CHUNK) for chunk in range(schedule.chunks)),
-        ]
+        return copy.launches(PointwiseSchedule(schedule.workgroup_size, schedule.width)) + edits
 
     def _apply(self, schedule: ScatterSchedule, first: int) -> Launch:
         code, width = Code(schedule.workgroup_size, vectorise=schedule.width > 1), schedule.width

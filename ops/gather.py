@@ -20,7 +20,7 @@ from sdgraph.base.shapes import (
     size_of,
 )
 from sdgraph.graph.config import Config
-from sdgraph.graph.kinds import AnchorOp, IndexMapOp
+from sdgraph.graph.kinds import EditOp, IndexMapOp
 from sdgraph.graph.op import Gradients, Variables, register_op
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
@@ -85,7 +85,7 @@ class ScatterConfig(Config):
 
 
 @register_op("scatter_rows")
-class ScatterRows(AnchorOp):
+class ScatterRows(EditOp):
     """A copy of `base`, with each `updates[a, m, c]` in turn put into `[a, positions[a, m], c]`."""
 
     config: ScatterConfig
@@ -101,6 +101,10 @@ class ScatterRows(AnchorOp):
     def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Kernel[Any]:
         base, positions, updates = inputs
         return Scatter(base, positions, updates, _FORMULAS[self.config.mode], outputs[0])
+
+    def kernel_in_place(self, inputs: Sequence[Value], target: Tensor) -> Kernel[Any]:
+        base, positions, updates = inputs
+        return Scatter(base, positions, updates, _FORMULAS[self.config.mode], target, in_place=True)
 
     def reference(self, base: Array, positions: Array, updates: Array) -> Sequence[Array]:
         result, key = base.copy(), (np.arange(len(base))[:, None], positions)

@@ -9,7 +9,7 @@ from sdgraph.base.shapes import ArrayType
 from sdgraph.base.tables import format_bytes
 from sdgraph.compiler.grouping import Group
 from sdgraph.compiler.inlining import Piece, underlying
-from sdgraph.graph.kinds import AnchorOp, CheckOp, EpilogueOp, InlineOp, ReductionOp
+from sdgraph.graph.kinds import AnchorOp, CheckOp, EditOp, EpilogueOp, InlineOp, ReductionOp
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.graph.walk import needed_nodes
 from sdgraph.kernels.code import Code
@@ -40,6 +40,8 @@ def describe(
             reductions.append(op.reduction(inputs[0], result))
         elif isinstance(op, EpilogueOp):
             product = op, inputs, result
+        elif isinstance(op, EditOp) and tensors.get(underlying(node.inputs[0])) is tensors[output]:
+            return op.kernel_in_place(inputs, tensors[output])
         elif isinstance(op, AnchorOp):
             return op.kernel(inputs, [tensors[y] for y in node.outputs])
         else:

@@ -15,7 +15,7 @@ from sdgraph.compiler.grouping import Group, group_pieces
 from sdgraph.compiler.inlining import find_pieces, underlying
 from sdgraph.compiler.ordering import Commit, order_groups
 from sdgraph.compiler.program import Program, Repeat
-from sdgraph.graph.kinds import AnchorOp, ElementwiseOp, IndexMapOp
+from sdgraph.graph.kinds import AnchorOp, EditOp, ElementwiseOp, IndexMapOp
 from sdgraph.graph.tape import Tape, recording
 from sdgraph.graph.variable import PHASES, Node, Phase, Variable
 from sdgraph.graph.walk import needed_nodes
@@ -178,14 +178,21 @@ def _loop_tasks(
 def _with_copies(program: Program) -> Program:
     """Give each update a value of its own, and each output that is updated its old value."""
     graph, nodes = program.graph, list(program.nodes)
+    kept = set(map(underlying, program.outputs))
 
     def copy(variable: Variable) -> Variable:
         nodes.append(graph.add_node(_Copy(), [variable]))
         return nodes[-1].outputs[0]
 
+    def own(state: Variable, value: Variable) -> Variable:
+        """An edit of the state needs no copy, unless the caller is to keep the result."""
+        node = underlying(value).node
+        edits = node and isinstance(node.op, EditOp) and underlying(node.inputs[0]) is state
+        return underlying(value) if edits and underlying(value) not in kept else copy(value)
+
     with recording(graph, tape=Tape(graph, program.tape)) as tape:
         outputs = [copy(y) if underlying(y) in program.updates else y for y in program.outputs]
-        updates = {state: copy(value) for state, value in program.updates.items()}
+        updates = {state: own(state, value) for state, value in program.updates.items()}
     return replace(program, tape=tape, nodes=nodes, outputs=outputs, updates=updates)
 
 

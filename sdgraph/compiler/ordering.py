@@ -12,7 +12,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sdgraph.compiler.grouping import Group
+from sdgraph.graph.kinds import EditOp
 from sdgraph.graph.variable import Variable
+from sdgraph.graph.walk import needed_nodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +65,9 @@ def _reads_in_step(group: Group, state: Variable) -> bool:
     """Whether each invocation reads only those elements of `state` that it will write."""
     reading = [piece for piece in group.pieces if state in piece.reads]
     made, anchors = set(group.made), group.anchors
+    if anchors and isinstance((edit := anchors[0].node).op, EditOp):  # of the state, by `fuse`
+        views = needed_nodes(edit.inputs[1:], anchors[0].reads)
+        return state not in {*edit.inputs[1:], *(x for view in views for x in view.inputs)}
     has_prologue = any(not made.isdisjoint(anchor.reads) for anchor in anchors)
     if reading and (has_prologue or any(value.size != state.size for value in made)):
         return False  # a row's values are read by a whole team, and again in later loops

@@ -140,6 +140,14 @@ class AnchorOp(PrimitiveOp):
         raise NotImplementedError
 
 
+class EditOp(AnchorOp):
+    """An anchor whose one output is its first input, with some elements changed."""
+
+    def kernel_in_place(self, inputs: Sequence[Value], target: Tensor) -> Kernel[Any]:
+        """The kernel that changes just those elements of `target`, which holds the first input."""
+        raise NotImplementedError
+
+
 class EpilogueOp(AnchorOp):
     """An anchor with one output, whose template also runs the elementwise ops that follow it."""
 

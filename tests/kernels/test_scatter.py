@@ -25,3 +25,47 @@ def test_updates_apply_in_order(g, rng, device, dtype, columns):
         np.add.at(total, positions, updates)
         results = executor.run({x: base, rows: positions, new: updates})
         np.testing.assert_array_equal(results, [last, total])
+
+
+@pytest.mark.parametrize(("dtype", "columns"), [("float32", 8), ("float16", 3), ("int64", 1)])
+def test_a_cache_is_edited_in_place_and_read_afterwards(g, device, dtype, columns):
+    expected = np.ones((50, columns), dtype)
+    cache, rows = g.state("cache", value=expected, dtype=dtype), g.placeholder("r", ("m",), "int32")
+    edited = cache.at[rows].set(g.placeholder("new", ("m", columns), dtype))
+    sums = [sd.sum(cache), sd.sum(edited)]
+    executor = sd.Executor(sums, updates={cache: edited}, device=device)
+    for positions in ([3, 49, -2], [], [3]):
+        feeds = {rows: np.int32(positions), "new": np.full((len(positions), columns), 2)}
+        before, expected[positions] = expected.sum(), 2
+        assert executor.run(feeds) == [before, expected.sum()]
+    names = [step.name for step in executor.plan(feeds).dispatches]
+    assert "copy" not in names and sum("scatter" in name for name in names) == 1
+
+    with pytest.raises(IndexError):
+        executor.run({rows: [0, 50], "new": np.zeros((2, columns), dtype)})
+    np.testing.assert_array_equal(cache.value, expected)
+
+
+#: From a state and some rows, the state's new value and an output. Each needs more than an edit.
+ENTANGLED = {
+    "its own rows move": lambda x, r: (x.at[r].set(x[:3]), r),
+    "it gives its own positions": lambda x, r: (x.at[x[:3, 0] // 4 + 1].set(7), r),
+    "old meets new": lambda x, r: (y := x.at[r].add(1), y - x),
+    "the result is kept": lambda x, r: (y := x.at[r].add(1), y),
+    "a later check": lambda x, r: (y := x.at[r].set(1), r[y[1, :2]]),
+    "twice": lambda x, r: (x.at[r].add(1).at[r - 1].add(2), x),
+    "in a loop": lambda x, r: sd.scan(lambda c, i: (c.at[i].add(c[i - 1]), c), x, r),
+}
+
+
+@pytest.mark.parametrize("case", ENTANGLED)
+def test_an_edit_reads_only_the_old_state(case):
+    results = []
+    for device in ("numpy", "wgpu"):
+        g = sd.Graph()
+        x = g.state("x", value=np.arange(24).reshape(6, 4))
+        new, output = ENTANGLED[case](x, g.placeholder("rows", (3,), "int32"))
+        executor = sd.Executor(output, updates={x: new}, device=device)
+        outputs = [executor.run({"rows": [1, 2, 3]}, fetch=False) for _ in range(2)]
+        results.append([x.value, *(output.numpy() for output in outputs)])
+    np.testing.assert_equal(*results)

@@ -58,6 +58,14 @@ def numbered_recipe(number, exact=True):
     )
 
 
+def with_a_row_of(xp, x, y):
+    """`x` with its first row replaced by the last of `y`, through a scatter."""
+    if not x.ndim or not x.size:
+        return x
+    rows = xp.broadcast_to(y, x.shape)[-1:]
+    return np.concat([rows, x[1:]]) if xp is np else x.at[np.array([0])].set(rows)
+
+
 class Sample:
     """The graph of a recipe, with the feeds and the expected results of two runs in a row.
 
@@ -201,6 +209,7 @@ class Sample:
                 (fits, lambda xp, x, y: x + y - xp.max(x, axis=-1, keepdims=True)),
                 (fits, lambda xp, x, y: xp.reshape(x.T, x.shape) if x.ndim == 2 else x * y),
                 (fits, lambda xp, x, y: xp.broadcast_to(y, x.shape)),
+                (fits, with_a_row_of),
                 (lambda y, x=x: y.shape == x.shape and y.kind == "state", lambda xp, x, y: y),
                 (lambda y, x=x: y.size == x.size, lambda xp, x, y: xp.reshape(y, x.shape)),
             ]
