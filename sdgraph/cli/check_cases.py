@@ -185,7 +185,8 @@ def int64(inputs: Inputs) -> Cases:
 
 def _softmax(scores: Array) -> Array:
     weights: Array = np.exp(scores - scores.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)  # type: ignore[no-any-return]
+    weights /= weights.sum(-1, keepdims=True)
+    return weights
 
 
 def _patches(images: Array) -> Array:

@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 
 import sdgraph as sd
-from sdgraph.cli.models import add_model_arguments, load_model
+from sdgraph.cli.models import add_model_arguments, load_model, outputs_of
 from sdgraph.cli.report import Report
 
 _WEIGHTS = (".safetensors", ".npz")
-_SUFFIXES = (".sdg", *_WEIGHTS)
+_SUFFIXES = (".sdg", ".onnx", *_WEIGHTS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +30,8 @@ def main(options: argparse.Namespace) -> Report:
     graph = load_model(options, trainable=options.trainable or suffix in _WEIGHTS)
     if suffix == ".sdg":
         sd.save(graph, target)
+    elif suffix == ".onnx":
+        sd.onnx.save(outputs_of(graph), target)
     else:
         sd.save_weights(graph, target)
     return Report(f"wrote {target}", {"path": str(target), "bytes": target.stat().st_size})

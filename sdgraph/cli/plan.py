@@ -10,16 +10,18 @@ import sdgraph as sd
 from sdgraph.cli.devices import add_device_arguments, open_device
 from sdgraph.cli.feeds import add_feed_arguments, read_arrays, sized_inputs
 from sdgraph.cli.models import add_model_arguments, load_model, outputs_of
+from sdgraph.cli.pictures import add_picture_argument, draw
 from sdgraph.cli.report import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The model, its sizes, the target, and where the shaders go."""
+    """The model, its sizes, the target, and where the shaders and the picture go."""
     add_model_arguments(parser)
     add_feed_arguments(parser)
     parser.add_argument(
         "--wgsl", type=Path, metavar="FOLDER", help="write the shaders to a new or empty folder"
     )
+    add_picture_argument(parser)
     add_device_arguments(parser, "none, which plans for WebGPU's default limits")
 
 
@@ -37,6 +39,8 @@ def main(options: argparse.Namespace) -> Report:
     defaults = sd.DeviceInfo(schedule=options.schedule or "gpu")
     target = open_device(options).info if options.device else defaults
     plan = sd.Executor(outputs).plan(feeds, target=target)
+    if options.picture:
+        draw(plan, options.picture)
     files = _write_shaders(plan, options.wgsl) if options.wgsl else {}
     data = {
         "target": dataclasses.asdict(target),

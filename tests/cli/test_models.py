@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx.parser
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import sdgraph as sd
 from sdgraph.cli import main
@@ -57,6 +58,8 @@ def test_show(sdgraph, model):
 def test_pictures(sdgraph, monkeypatch):
     sdgraph("show", "model.sdg", "--picture", "model.svg")
     assert "<svg" in Path("model.svg").read_text()
+    sdgraph("plan", "model.sdg", "--size", "batch=2", "--picture", "plan.png")
+    assert Path("plan.png").read_bytes().startswith(b"\x89PNG")
     monkeypatch.setenv("PATH", "")
     assert "Graphviz" in sdgraph.error("show", "model.sdg", "--picture", "model.png")
     sdgraph("show", "model.sdg", "--picture", "model.dot")
@@ -135,6 +138,13 @@ def test_convert_from_onnx(sdgraph):
     np.testing.assert_array_equal(np.load("w.npz")["w"], W)
 
 
+def test_convert_to_onnx(sdgraph):
+    sdgraph("convert", "model.sdg", "new.onnx")
+    onnx.checker.check_model("new.onnx", full_check=True)
+    (y,) = ReferenceEvaluator("new.onnx").run(["y"], {"x": X.astype(np.float32)})
+    np.testing.assert_array_equal(y, Y)
+
+
 def test_names_from_a_model_stay_text(sdgraph):
     g, name = sd.Graph(), "../\x1b[2Jfile"
     sd.exp(g.constant(0.0) + g.placeholder(name + "x", (None,))).rename(name)
@@ -173,7 +183,7 @@ def test_names_from_a_model_stay_text(sdgraph):
         ("profile model.sdg --size batch=2 --rounds 0", "at least 1"),
         ("profile model.sdg --size batch=2 --trace model.sdg", "must end in .json"),
         ("convert model.sdg model.pt", ".safetensors"),
-        ("convert model.sdg model.sdg", "would replace the model"),
+        ("convert model.onnx model.onnx", "would replace the model"),
     ],
 )
 def test_a_failure_is_one_line_and_changes_no_file(sdgraph, arguments, message):
