@@ -34,14 +34,16 @@ def main(options: argparse.Namespace) -> Report:
         raise sd.ConfigError(f"--trace must end in .json, got {options.trace}")
     graph = load_model(options)
     outputs = outputs_of(graph)
+    device = open_device(options, default="wgpu")
+    executor = sd.Executor(outputs, device=device)
     feeds: dict[Any, Array]
     if options.inputs:
         feeds = read_arrays(options.inputs)
     else:
         shapes = sized_inputs(graph, outputs.values(), dict(options.size))
+        executor.plan(shapes)  # refuses impossible sizes, before any array has them
         feeds = {x: _made_up(x, shape) for x, shape in shapes.items()}
-    device = open_device(options, default="wgpu")
-    profile = sd.Executor(outputs, device=device).profile(feeds, rounds=options.rounds)
+    profile = executor.profile(feeds, rounds=options.rounds)
     if options.trace:
         profile.save_trace(options.trace)
     dispatches = [

@@ -182,6 +182,7 @@ def test_names_from_a_model_stay_text(sdgraph):
         ("profile model.sdg --size batch=2 --device numpy", "--device wgpu"),
         ("profile model.sdg --size batch=2 --rounds 0", "at least 1"),
         ("profile model.sdg --size batch=2 --trace model.sdg", "must end in .json"),
+        (f"profile model.sdg --size batch={10**20}", "smaller batch"),
         ("convert model.sdg model.pt", ".safetensors"),
         ("convert model.onnx model.onnx", "would replace the model"),
     ],
