@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from sdgraph.base.dtypes import Array, DType
-from sdgraph.base.errors import HazardError
+from sdgraph.base.errors import HazardError, ShapeError
 from sdgraph.runtime.commands import Commands, Status, Stored, download
 
 if TYPE_CHECKING:
@@ -72,7 +72,18 @@ class DeviceArray:
         return np.asarray(self.numpy(), dtype)
 
     def __float__(self) -> float:
-        return float(self.numpy().item())
+        return float(self._item())
+
+    def __int__(self) -> int:
+        return int(self._item())
+
+    def __bool__(self) -> bool:
+        return bool(self._item())
+
+    def _item(self) -> Any:
+        if self.size != 1:
+            raise ShapeError(f"{self} is not a single number; .numpy() gives its elements")
+        return self.numpy().item()
 
     def __repr__(self) -> str:
         return f"<DeviceArray: {self.dtype} {self.shape}>"

@@ -167,3 +167,11 @@ def test_threads_may_share_one_executor(g):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda n: executor.run({x: [n] * (n % 20)}).sum(), range(200)))
     assert (results, total.value) == ([2 * n * (n % 20) for n in range(200)], 200)
+
+
+def test_a_device_array_of_one_element_is_that_number(any_device):
+    assert not any_device.array(False) and any_device.array([0.5])
+    assert (int(any_device.array(7)), float(any_device.array(0.5))) == (7, 0.5)
+    for convert in (bool, int, float):
+        with pytest.raises(sd.ShapeError, match="not a single number"):
+            convert(any_device.zeros(2))
