@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from sdgraph.base import dims
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import FLOATS, Array, DType, as_dtype, float32, require_dtype, to_array
-from sdgraph.base.errors import ConfigError, GraphError, ShapeError
+from sdgraph.base.errors import ConfigError, GraphError, ShapeError, UnsupportedError
 from sdgraph.base.location import user_location
 from sdgraph.base.shapes import Shape, ShapeLike, as_shape, as_size, static
 from sdgraph.graph import display, initializers
@@ -338,6 +338,12 @@ class Graph:
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return display.mime_bundle(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "a graph and its variables cannot be copied or pickled; sd.save and sd.load make a "
+            "copy, in this process or in another"
+        )
 
     def __repr__(self) -> str:
         return f"<Graph: {len(self.tape.nodes)} nodes, {len(self.parameters)} parameters>"

@@ -168,6 +168,9 @@ class Variable:
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name!r}: {self.dtype} {self.shape}>"
 
+    def __reduce__(self) -> NoReturn:
+        self.graph.__reduce__()
+
     def __bool__(self) -> NoReturn:
         raise GraphError(f"{self} has no truth value until it is run; use sd.cond or sd.where")
 

@@ -85,6 +85,9 @@ class DeviceArray:
             raise ShapeError(f"{self} is not a single number; .numpy() gives its elements")
         return self.numpy().item()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.device.array, (self.numpy(), self.dtype)
+
     def __repr__(self) -> str:
         return f"<DeviceArray: {self.dtype} {self.shape}>"
 

@@ -7,7 +7,7 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -53,6 +53,7 @@ class Device:
     check_nan: bool
     choose_schedule: Choice | None
     _gpu: Gpu | None
+    _reopen: Callable[[], Device]
 
     def __new__(
         cls,
@@ -76,9 +77,22 @@ class Device:
                 tuned = tune and self._gpu is not None
                 self.choose_schedule = Tuner(self.gpu, self.info).choose if tuned else None
                 self.check_nan = bool(check_nan)
+                self._reopen = functools.partial(
+                    cls,
+                    spec,
+                    schedule=schedule,
+                    workgroup_size=workgroup_size,
+                    limits=limits,
+                    tune=tune,
+                    check_nan=check_nan,
+                )
                 cls._open[key] = self
             device: Self = cls._open[key]
             return device
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is made from the arguments. Python's own would overwrite the default device."""
+        return self._reopen, ()
 
     @staticmethod
     def available() -> list[str]:

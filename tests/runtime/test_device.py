@@ -1,7 +1,9 @@
 """Opening devices, their memory, and their use from threads and processes."""
 
+import copy
 import gc
 import os
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -175,3 +177,24 @@ def test_a_device_array_of_one_element_is_that_number(any_device):
     for convert in (bool, int, float):
         with pytest.raises(sd.ShapeError, match="not a single number"):
             convert(any_device.zeros(2))
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+class TestCopies:
+    def test_a_device_is_its_own_copy(self, duplicate):
+        for device in (sd.Device("numpy"), sd.Device("wgpu", check_nan=True)):
+            assert duplicate(device) is device
+        assert not sd.Device("wgpu").is_numpy and not sd.Device("wgpu").check_nan
+
+    def test_an_array_keeps_its_device_dtype_and_elements(self, duplicate, any_device):
+        twin = duplicate(any_device.array([1, 2], "int64"))
+        assert (twin.device, twin.dtype, twin.numpy().tolist()) == (any_device, "int64", [1, 2])
+
+    def test_a_graph_is_refused_with_the_remedy(self, duplicate, g):
+        w = g.parameter("w", (2,))
+        sd.run(w + 1)
+        for original in (g, w):
+            with pytest.raises(sd.UnsupportedError, match=r"sd\.save and sd\.load"):
+                duplicate(original)
