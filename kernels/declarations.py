@@ -17,7 +17,7 @@ _COMMENT_MARK = re.compile(r"//|/\*|\*/|\n")
 _CONSTANT = re.compile(r"\b(?:const|override)\s+(\w+)\s*(?::[^=]*)?=(.*)", re.DOTALL)
 _VARIABLE = re.compile(r"\bvar\s*<\s*(storage|uniform)([^>]*)>\s*(\w+)\s*:(.*)", re.DOTALL)
 _MAIN = re.compile(r"\bfn\s+main\s*\(")
-_ELEMENT = re.compile(r"array<(?:vec\d<)?([fi])32\b|array<vec\d([fi])\b")
+_ELEMENT = re.compile(r"(?:array<)?(?:(?:vec\d<|mat\dx\d<)?([fi])32|(?:vec\d|mat\dx\d)([fi]))\b")
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -50,8 +50,8 @@ class Declared(NamedTuple):
         element = match and (match[1] or match[2])
         if (element == "f" and dtype != float32) or (element == "i" and dtype.kind == "f"):
             raise DTypeError(
-                f"{self} of {shader} is an {self.type}, but its array is {dtype}; convert the "
-                "array, or declare array<u32> to get its raw words"
+                f"{self} of {shader} has the type {self.type}, but its array is {dtype}; convert "
+                "the array, or declare u32 elements to get its raw words"
             )
 
 

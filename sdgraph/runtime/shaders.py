@@ -85,6 +85,8 @@ class ComputeKernel:
                 f"{declared} of {self.name} gets the raw bytes of its value, and WGSL cannot read "
                 f"{value.dtype}; use float32, int32 or uint32"
             )
+        if not value.dtype.names:
+            declared.require_dtype(value.dtype, self.name)
         limit = self.device.gpu.raw.limits["max-uniform-buffer-binding-size"]
         if not 0 < value.nbytes <= limit:
             raise LimitError(

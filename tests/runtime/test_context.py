@@ -272,3 +272,24 @@ def test_bad_shaders_leave_the_device_working(dev, affine, a, b):
     with dev.context() as ctx:
         affine(ctx, a, b)
     np.testing.assert_array_equal(b.numpy(), DATA + 1)
+
+
+@pytest.mark.parametrize(
+    ("declared", "value"),
+    [
+        ("f32", np.int32(2)),
+        ("f32", np.float16(2)),
+        ("vec2f", np.int32([1, 2])),
+        ("i32", np.float32(2)),
+    ],
+)
+def test_a_uniform_of_another_kind_of_number_is_refused(dev, declared, value):
+    kernel = dev.kernel(f"""
+        @group(0) @binding(0) var<uniform> rate: {declared};
+        @compute @workgroup_size(1) fn main() {{ _ = rate; }}
+    """)
+    with (
+        dev.context() as ctx,
+        pytest.raises(sd.DTypeError, match=f"{declared}, but .*{value.dtype}"),
+    ):
+        ctx.dispatch(kernel, [value], threads=1)
