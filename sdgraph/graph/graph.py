@@ -185,9 +185,10 @@ class Graph:
                 raise ShapeError(f"{name!r} has shape {sizes}, but its value has {array.shape}")
             array = np.broadcast_to(array, static(sizes or array.shape)).copy()
             return self.add_leaf(kind, name, array.shape, array.dtype, array)
-        if not isinstance(init := init or initializers.zeros(), Initializer):
+        if not isinstance(init := initializers.zeros() if init is None else init, Initializer):
             raise ConfigError(
-                f"init must be an initialiser, like sd.init.he_normal(), got {init!r}"
+                f"init must be an initialiser, like sd.init.he_normal(), got {init!r:.80}; "
+                "an array goes in value="
             )
         variable = self.add_leaf(kind, name, sizes or (), as_dtype(dtype, float32))
         variable.initializer = init

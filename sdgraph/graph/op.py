@@ -66,6 +66,11 @@ class Op:
     def apply(self, *inputs: Operand) -> tuple[Variable, ...]:
         """Add this op to its inputs' graph, and return all its outputs."""
         with transaction(self.name, inputs):
+            if not hasattr(self, "config"):
+                raise ConfigError(
+                    "its __init__ must call Op.__init__; better, leave __init__ out, and declare "
+                    "the settings as `config: YourConfig`"
+                )
             graph = graph_of(*inputs, *self.config.dims())
             return graph.add_node(self, self.prepare(*inputs) if inputs else ()).outputs
 
@@ -113,7 +118,9 @@ class Op:
         from sdgraph.graph.graph import Graph
 
         if not self.defines("expand"):
-            raise UnsupportedError(f"{self.name} must define expand, or infer_dtypes and _shapes")
+            raise UnsupportedError(
+                f"{self.name} must define expand, or infer_dtypes and infer_shapes"
+            )
         graph = Graph()
         return self.apply(
             *(graph.placeholder(f"input{n}", *type_) for n, type_ in enumerate(types))

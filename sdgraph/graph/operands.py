@@ -31,7 +31,10 @@ def graph_of(*operands: object, graph: Graph | None = None) -> Graph:
     owners = (dims.owner(operand) for operand in operands if isinstance(operand, Dim))
     found = graph or graph_being_built() or next(filter(None, owners), None)
     if found is None:
-        raise GraphError("no argument is a variable; pass graph=, or make one with g.constant")
+        raise GraphError(
+            "no argument is a variable, so the graph is unknown; make one with g.constant, or "
+            "pass graph= where the function takes it"
+        )
     return found
 
 

@@ -182,6 +182,8 @@ class Variable:
             raise ShapeError(f"{self} has no static first axis; x.shape[0] gives a symbolic size")
         return self.shape[0]
 
+    __float__ = __int__ = __array__
+
     def __iter__(self) -> Iterator[Variable]:
         if not self.shape or not isinstance(self.shape[0], int):
             raise ShapeError(

@@ -47,7 +47,12 @@ class Executor:
     ) -> None:
         with transaction("Executor"):
             self._outputs = Structure(outputs, "outputs")
-            states = Structure(list(updates or ()), "the keys of updates").variables
+            if not isinstance(updates, Mapping | None):
+                raise GraphError(f"updates must be a dict of new values, got {updates!r:.80}")
+            states = list(updates or ())
+            for state in states:
+                if not isinstance(state, Variable):
+                    raise GraphError(f"the keys of updates must be variables, got {state!r}")
             if not self._outputs.variables and not states:
                 raise GraphError("there must be at least one output or update")
             self.graph = graph_of(*self._outputs.variables, *states)

@@ -103,7 +103,9 @@ def _bind(shapes: Shapes) -> dict[str, int]:
     sizes: dict[str, int] = {}
     sources: dict[str, Variable] = {}
     for x, shape in shapes.items():
-        if len(shape) != x.ndim or min(shape, default=0) < 0:
+        if min(shape, default=0) < 0:
+            raise FeedError(f"the shape {shape} that stands for {x} has a negative size")
+        if len(shape) != x.ndim:
             raise FeedError(f"{x} has {x.ndim} axes, but its feed has shape {shape}")
         for size, actual in zip(x.shape, shape, strict=True):
             if isinstance(size, Dim) and isinstance(size.atom, Symbol):

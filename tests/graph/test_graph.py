@@ -214,3 +214,27 @@ def test_a_scope_belongs_to_the_thread_that_opened_it(g):
     with g.scope("mine"), ThreadPoolExecutor(1) as pool:
         theirs = pool.submit(g.parameter, "w", ()).result()
         assert (theirs.name, g.parameter("w", ()).name) == ("w", "mine/w")
+
+
+class OwnInit(sd.Op):
+    def __init__(self, factor):
+        self.factor = factor
+
+    def expand(self, x):
+        return [x * self.factor]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x, w: x.graph.parameter("v", (3,), init=np.ones(3)), "goes in value="),
+        (lambda x, w: float(sd.sum(w)), "sd.run for its value"),
+        (lambda x, w: OwnInit(2.0)(x), "must call Op.__init__"),
+        (lambda x, w: sd.Executor(x, updates=[(w, 2 * w)]), "updates must be a dict"),
+        (lambda x, w: sd.Executor(x, updates={"w": 2 * w}), "must be variables, got 'w'"),
+        (lambda x, w: sd.Executor(x).plan({x: (-1, 3)}), "negative size"),
+    ],
+)
+def test_habits_from_other_libraries_get_a_remedy(g, mistake, message):
+    with pytest.raises(sd.Error, match=message):
+        mistake(g.placeholder("x", ("batch", 3)), g.parameter("w", (3,)))
