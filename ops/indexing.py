@@ -14,13 +14,14 @@ import numpy as np
 from sdgraph.base.dims import Dim, Size, ceil_divide, maximum, minimum
 from sdgraph.base.dtypes import bool_, to_array
 from sdgraph.base.errors import AxisError, ShapeError, UnsupportedError
-from sdgraph.base.shapes import as_size, size_of
+from sdgraph.base.shapes import Shape, as_size, size_of
 from sdgraph.graph.building import core, transaction
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops import arithmetic
 from sdgraph.ops.checks import as_indices, checked_positions
 from sdgraph.ops.comparison import where
 from sdgraph.ops.gather import Mode, gather_axis, scatter_axis
+from sdgraph.ops.joining import stacked_if_symbolic
 from sdgraph.ops.lookups import as_update
 from sdgraph.ops.slicing import Slice, SliceConfig, Spread, SpreadConfig
 from sdgraph.ops.views import broadcast_to, expect_shape, moveaxis, reshape
@@ -43,11 +44,11 @@ class _Selection:
     """
 
     def __init__(self, x: Variable, key: Any) -> None:
-        self.x = x
+        items, needed = _items(key, x)
+        self.x = x = expect_shape(x, needed, "to fit the mask, the array")
         self.arrays: dict[int, Variable] = {}
         spans: list[tuple[Size, int, Size]] = []
         shape: list[Size] = []
-        items = _items(key, x)
         looked_up = [n for n, item in enumerate(items) if _is_array(item) or _is_size(item)]
         side_by_side = all(after == before + 1 for before, after in pairwise(looked_up))
         self.place = 0  # where NumPy puts look-ups that something separates
@@ -183,8 +184,11 @@ def _is_array(item: Any) -> bool:
     return isinstance(item, Variable | np.ndarray)
 
 
-def _items(key: Any, x: Variable) -> list[Any]:
-    """One item for each axis of `x`, among the Nones. An ellipsis that stands for nothing stays."""
+def _items(key: Any, x: Variable) -> tuple[list[Any], Shape]:
+    """One item for each axis of `x`, among the Nones, and the shape that the masks need of `x`.
+
+    An ellipsis that stands for nothing stays.
+    """
     items = [_item(item) for item in (key if isinstance(key, tuple) else [key])]
     widths = [
         item.ndim if _is_mask(item) else item is not None and item is not ... for item in items
@@ -193,19 +197,22 @@ def _items(key: Any, x: Variable) -> list[Any]:
     if missing < 0 or ellipses > 1:
         raise AxisError(f"an index takes one ellipsis and {x.ndim} axes at most, got {key!r}")
     result: list[Any] = []
-    axis = 0
+    axis, needed = 0, list(x.shape)
     for item, width in zip(items, widths, strict=True):
         if _is_mask(item):
-            if item.shape != x.shape[axis : axis + width]:
+            pairs = zip(item.shape, x.shape[axis:], strict=False)
+            if any(isinstance(size, int) and size != length for length, size in pairs):
                 raise AxisError(f"a mask of shape {item.shape} does not fit axis {axis} of {x}")
+            needed[axis : axis + width] = item.shape
             result += item.nonzero()
         else:
             result += [slice(None)] * missing if item is ... and missing else [item]
         axis += missing if item is ... else width
-    return result + [slice(None)] * (x.ndim - axis)
+    return result + [slice(None)] * (x.ndim - axis), tuple(needed)
 
 
 def _item(item: Any) -> Any:
+    item = stacked_if_symbolic(item)
     if isinstance(item, Variable) and item.dtype == bool_:
         raise _mask_error()
     if item is None or item is ... or isinstance(item, slice | Variable | Dim):

@@ -142,6 +142,11 @@ def asarray(
     return cast(x, as_dtype(dtype, x.dtype))
 
 
+def stacked_if_symbolic(obj: Any) -> Any:
+    """A list that holds variables or dims as one variable, and anything else as it is."""
+    return asarray(obj) if isinstance(obj, list | tuple) and _symbolic_items(obj) else obj
+
+
 def _symbolic_items(obj: Any) -> list[Variable | Dim]:
     if isinstance(obj, list | tuple):
         return [found for item in obj for found in _symbolic_items(item)]
@@ -151,4 +156,4 @@ def _symbolic_items(obj: Any) -> list[Variable | Dim]:
 def _parts(arrays: Sequence[Operand]) -> list[Variable]:
     if not isinstance(arrays, list | tuple) or not arrays:
         raise ShapeError(f"arrays must be a list or a tuple that is not empty, got {arrays!r}")
-    return promoted(*arrays)
+    return promoted(*map(stacked_if_symbolic, arrays))

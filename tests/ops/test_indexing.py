@@ -93,6 +93,22 @@ def test_a_mask_that_is_known_selects(g, rng):
         assert_close(sd.run(x[key], device="numpy"), data[key])
 
 
+def test_a_known_mask_is_held_against_a_symbolic_axis(g):
+    x, data, mask = g.placeholder("x", ("n",)), np.float32([1, 2, 3]), [True, False, True]
+    outputs = [x[mask], x.at[mask].set(0), sd.grad(sd.sum(x[mask]), x)]
+    found = sd.run(outputs, {x: data}, device="numpy")
+    assert [each.tolist() for each in found] == [[1, 3], [0, 2, 0], [1, 0, 1]]
+    with pytest.raises(sd.FeedError, match="mask"):
+        sd.run(x[mask], {x: np.ones(4)}, device="numpy")
+
+
+def test_a_list_of_variables_stands_for_an_array(g):
+    x, k = g.placeholder("x", ("n",)), g.placeholder("k", (), "int32")
+    outputs = [x[[k, 0, x.shape[0] - 1]], sd.concat([[x[k], 0.5], x])]
+    found = sd.run(outputs, {x: [4, 5, 6], k: 1}, device="numpy")
+    assert [each.tolist() for each in found] == [[5, 4, 6], [5, 0.5, 4, 5, 6]]
+
+
 def test_a_fed_mask_can_be_written_through_but_not_read(g):
     x, data = g.placeholder("x", ("n", 2)), np.float32([[1, -2], [-3, 4]])
     outputs = [x.at[x < 0].set(0), x.at[x[:, 0] < 0].add([10, 20])]
