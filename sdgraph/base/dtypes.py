@@ -92,6 +92,11 @@ def to_array(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     with np.errstate(all="ignore"):
         converted = array.astype(target, order="C")
     if not _is_faithful(array, converted):
+        if isinstance(data, int | float | np.number):
+            raise DTypeError(
+                f"the number {data} cannot become {target} without loss; "
+                "give the array that it meets a wider dtype, as with astype"
+            )
         raise DTypeError(
             f"{array.dtype} data cannot become {target} without loss; convert it first"
         )
