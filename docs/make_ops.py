@@ -21,7 +21,7 @@ LEFT_OUT = {
         "uint64",
     ],
     "A variable has no memory to share. Feed the array, or give it to `asarray`.": ["from_dlpack"],
-    "They are optional extensions. `vector_norm`, `diagonal`, `trace` and `outer` are in `sd`.": [
+    "They are optional extensions. `sd` has `vector_norm`, `cross`, `trace` and `outer`.": [
         "fft",
         "linalg",
     ],

@@ -16,10 +16,10 @@ from sdgraph.graph.building import builder, core
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops import reductions
-from sdgraph.ops.manipulation import diagonal
+from sdgraph.ops.manipulation import diagonal, roll
 from sdgraph.ops.views import expand_dims, expect_shape, moveaxis, permute_dims, ravel, reshape
 
-__all__ = ["dot", "einsum", "outer", "tensordot", "trace", "vecdot"]
+__all__ = ["cross", "dot", "einsum", "outer", "tensordot", "trace", "vecdot"]
 
 #: A letter, or for an axis that an ellipsis stands for, its place counted from the end.
 Label = str | int
@@ -168,6 +168,14 @@ def dot(x1: Operand, x2: Operand, /) -> Variable:
     """NumPy's `dot`: sums over the last axis of `x1`, and the last but one of `x2` or its only."""
     a, b = promoted(x1, x2)
     return tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b
+
+
+@builder
+def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Variable:
+    """The cross products of the 3-vectors along `axis`. The other axes broadcast."""
+    a, b = (moveaxis(x, axis, -1) for x in promoted(x1, x2))
+    a, b = (expect_shape(x, (*x.shape[:-1], 3), "with the vectors last, each") for x in (a, b))
+    return moveaxis(roll(a * roll(b, -1, -1) - roll(a, -1, -1) * b, -1, -1), -1, axis)
 
 
 @builder

@@ -1,21 +1,25 @@
 """Flipping, rolling, repeating and splitting, written in slices, views and joins."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
 from sdgraph.base import dims
 from sdgraph.base.dims import Dim, Size
-from sdgraph.base.dtypes import INTEGERS, bool_, require_dtype, to_array
+from sdgraph.base.dtypes import INTEGERS, bool_, int32, require_dtype, to_array
 from sdgraph.base.errors import ShapeError, UnsupportedError
-from sdgraph.base.shapes import Axes, ShapeLike, as_axes, as_axis, as_shape, as_size
+from sdgraph.base.shapes import Axes, ShapeLike, as_axes, as_axis, as_shape, as_size, require_shape
 from sdgraph.graph.building import builder
-from sdgraph.graph.operands import as_variable, promoted
+from sdgraph.graph.operands import as_variable, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
+from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
 from sdgraph.ops.gather import gather_axis
 from sdgraph.ops.joining import concat
+from sdgraph.ops.padding import pad
+from sdgraph.ops.ranges import eye
 from sdgraph.ops.slicing import slice_axis
 from sdgraph.ops.views import (
     along_axis,
@@ -29,6 +33,7 @@ from sdgraph.ops.views import (
 
 __all__ = [
     "array_split",
+    "diag",
     "diagonal",
     "diff",
     "flip",
@@ -49,9 +54,12 @@ def flip(x: Operand, /, axis: Axes = None) -> Variable:
 
 
 @builder
-def roll(x: Operand, /, shift: ShapeLike, axis: Axes = None) -> Variable:
-    """`x` moved on by `shift` along `axis`, or as if flat. What leaves one end enters the other."""
-    x, shifts = as_variable(x), as_shape(shift)
+def roll(x: Operand, /, shift: "Operand | Sequence[Operand]", axis: Axes = None) -> Variable:
+    """`x` moved on by `shift` along `axis`, or as if flat. What leaves one end enters the other.
+
+    A shift is an int, a symbolic dim or an integer variable.
+    """
+    x, shifts = as_variable(x), _shifts(shift)
     if axis is None:
         return reshape(roll(ravel(x), sum(shifts), 0), x.shape)
     axes = [as_axis(each, x.ndim) for each in (axis if isinstance(axis, Iterable) else [axis])]
@@ -61,10 +69,26 @@ def roll(x: Operand, /, shift: ShapeLike, axis: Axes = None) -> Variable:
         raise ShapeError(f"there must be one shift, or one for each of {axis}, got {shift}")
     for place, distance in zip(axes, shifts, strict=True):
         size = x.shape[place]
+        if isinstance(distance, Variable):
+            back = cast(distance % x.graph.literal(size, int32), int32)
+            x = gather_axis(x, place, (iota(x.graph, size) - back) % size)
+            continue
         moved = distance % dims.maximum(size, 1)
         parts = [slice_axis(x, place, size - moved, moved), slice_axis(x, place, 0, size - moved)]
         x = concat(parts, axis=place)
     return x
+
+
+def _shifts(shift: Any) -> list[Any]:
+    several = (
+        shift.ndim if isinstance(shift, Variable | np.ndarray) else isinstance(shift, Iterable)
+    )
+    shifts = [x if isinstance(x, Variable) else as_size(x) for x in (shift if several else [shift])]
+    for x in shifts:
+        if isinstance(x, Variable):
+            require_dtype(x.dtype, INTEGERS, "a shift's dtype")
+            require_shape(x.shape, (), "a shift")
+    return shifts
 
 
 @builder
@@ -164,6 +188,18 @@ def diff(
         later, earlier = slice_axis(x, axis, 1, count), slice_axis(x, axis, 0, count)
         x = later != earlier if x.dtype == bool_ else later - earlier
     return x
+
+
+@builder
+def diag(x: Operand, /, k: int = 0) -> Variable:
+    """The diagonal `k` of a matrix; or of a vector, the square matrix with it on that diagonal."""
+    x = as_variable(x)
+    if x.ndim not in (1, 2):
+        raise ShapeError(f"the input must be a vector or a matrix, got shape {x.shape}")
+    if x.ndim == 2:
+        return diagonal(x, k)
+    row = pad(x, (max(k, 0), max(-k, 0)))
+    return where(eye(row.shape[0], k=k, dtype=bool_, graph=x.graph), row, False)
 
 
 @builder

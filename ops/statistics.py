@@ -11,12 +11,14 @@ from sdgraph.graph.operands import as_variable, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.arithmetic import abs, maximum, square
 from sdgraph.ops.casting import stop_gradient, widened
-from sdgraph.ops.comparison import isfinite, where
+from sdgraph.ops.comparison import isfinite, isnan, where
 from sdgraph.ops.exponential import exp, log, sqrt
 from sdgraph.ops.reductions import Supremum, mean, min, reduce_config, sum
-from sdgraph.ops.views import reshape
+from sdgraph.ops.slicing import slice_axis
+from sdgraph.ops.sorting import sort
+from sdgraph.ops.views import along_axis, reshape, squeeze
 
-__all__ = ["count_nonzero", "logsumexp", "std", "var", "vector_norm"]
+__all__ = ["count_nonzero", "logsumexp", "median", "std", "var", "vector_norm"]
 
 
 @core
@@ -54,6 +56,22 @@ def std(
     """The square root of `var`. Where it is 0, so is its gradient."""
     x, dtype = _widened(x)
     return cast(_root(var(x, axis, correction=correction, keepdims=keepdims, ddof=ddof), 2), dtype)
+
+
+@builder
+def median(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Variable:
+    """The middle element in order, or the mean of the middle two. NaN wins."""
+    x, dtype = _widened(x)
+    lines, place = along_axis(x, axis)
+    count = lines.shape[place]
+    ordered = sort(lines, place)
+    low, high, last = (
+        slice_axis(ordered, place, n, 1) for n in ((count - 1) // 2, count // 2, count - 1)
+    )
+    middle = cast(where(isnan(last), last, low / 2 + high / 2), dtype)
+    if not keepdims:
+        return squeeze(middle, place)
+    return reshape(middle, (1,) * x.ndim) if axis is None else middle
 
 
 @builder

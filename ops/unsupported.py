@@ -8,6 +8,7 @@ from sdgraph.base.exports import named
 
 __all__ = [
     "argwhere",
+    "bincount",
     "nonzero",
     "unique",
     "unique_all",
@@ -20,6 +21,7 @@ __all__ = [
 ALTERNATIVES: dict[str, str] = {}
 
 _POSITIONS = "`sd.where(mask, x, fill)`, or `sd.argsort(~mask)` with `sd.count_nonzero(mask)`"
+_COUNTS = "`sd.segment_sum(sd.ones_like(x), x, count)`"
 _VALUES = "`sd.sort(x)`, in which `sd.diff` is not 0 where a new value starts"
 
 
@@ -36,9 +38,10 @@ def _refused(name: str, alternative: str) -> Callable[..., NoReturn]:
 
 
 argwhere = _refused("argwhere", _POSITIONS)
+bincount = _refused("bincount", _COUNTS)
 nonzero = _refused("nonzero", _POSITIONS)
 unique = _refused("unique", _VALUES)
 unique_all = _refused("unique_all", _VALUES)
-unique_counts = _refused("unique_counts", "`sd.segment_sum(sd.ones_like(x), x, count)`")
+unique_counts = _refused("unique_counts", _COUNTS)
 unique_inverse = _refused("unique_inverse", "`sd.searchsorted(known_values, x)`")
 unique_values = _refused("unique_values", _VALUES)

@@ -106,6 +106,20 @@ RECORDS = [
     Record(sd.tensordot, np.tensordot, [Case(floats(2, 3, 4), floats(4, 5, 2), ([0, -1], [2, 0]))]),
     Record(sd.vecdot, np.vecdot, [Case(floats(4, 1), floats(2, 4, 3), axis=-2)]),
     Record(sd.dot, np.dot, [Case(ints(2, 3), ints(4, 3, 5))]),
+    Record(
+        sd.cross, np.cross, [Case(floats(2, 3), floats(3)), Case(ints(3, 2), ints(3, 2), axis=0)]
+    ),
+    Record(
+        sd.median,
+        np.median,
+        [
+            Case(floats(3, 4), 1),
+            Case(ints(3, 5), keepdims=True),
+            Case(
+                np.float32([[1, np.nan, 0], [np.inf, 2, np.inf], [3e38] * 3]), -1, keepdims=True
+            ).values_only(),
+        ],
+    ),
     Record(sd.outer, np.outer, [Case(floats(2, 2), floats(3))]),
     Record(sd.trace, np.trace, [Case(floats(3, 4, 2), 1)]),
     Record(sd.sum, np.sum, reduction_cases(empty=True)),

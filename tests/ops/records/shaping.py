@@ -70,8 +70,17 @@ RECORDS = [
     like_numpy("array_split", Case(ints(7), 3)),
     like_numpy("flip", Case(floats(3, 5), axis=-1), Case(ints(0, 2))),
     like_numpy("roll", Case(floats(3, 5), (1, -7), axis=(0, -1)), Case(ints(2, 3), 2)),
+    like_numpy(
+        "roll",
+        Case(floats(3, 5), [ints(dtype="int64"), 2], (1, 0)),
+        Case(floats(2, 3), np.array(200, "uint8")),
+        Case(ints(0), ints()),
+    ),
     like_numpy("repeat", Case(floats(2, 3), 2, axis=0), Case(floats(3), [2, 0, 3])),
     like_numpy("tile", Case(floats(3, 2), (2, 1, 3))),
+    like_numpy(
+        "diag", Case(floats(3), -2), Case(bools(2), 1), Case(ints(0)), Case(floats(3, 4), 1)
+    ),
     like_numpy("diagonal", Case(floats(4, 2, 3), -2, 0, -1)),
     like_numpy("diff", Case(floats(3, 5), n=2, prepend=1.0, append=floats(3, 2)), Case(bools(5))),
     like_numpy(
