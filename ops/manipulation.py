@@ -66,7 +66,7 @@ def roll(x: Operand, /, shift: "Operand | Sequence[Operand]", axis: Axes = None)
     shifts = shifts * len(axes) if len(shifts) == 1 else shifts
     axes = axes * len(shifts) if len(axes) == 1 else axes
     if len(shifts) != len(axes):
-        raise ShapeError(f"there must be one shift, or one for each of {axis}, got {shift}")
+        raise ShapeError(f"there must be one shift, or one for each of {axis}, got {shifts}")
     for place, distance in zip(axes, shifts, strict=True):
         size = x.shape[place]
         if isinstance(distance, Variable):
