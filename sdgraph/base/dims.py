@@ -14,7 +14,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, TypeAlias, overload
 
 from sdgraph.base import polynomials
@@ -158,7 +158,7 @@ class Dim:
             return exact(self, other)
         if isinstance(other, Integral):
             return exact(self, int(other))
-        return inexact(self._as_variable(), other) if isinstance(other, float) else NotImplemented
+        return inexact(self._as_variable(), other) if isinstance(other, Real) else NotImplemented
 
     def _as_variable(self) -> Any:
         graph = owner(self)
@@ -196,7 +196,7 @@ class Dim:
         return self._combine(other, _floor_divide, operator.floordiv)  # type: ignore[no-any-return]
 
     def __rfloordiv__(self, other: int) -> Size:
-        return _floor_divide(operator.index(other), self)
+        return self._combine(other, lambda a, b: _floor_divide(b, a), lambda a, b: b // a)  # type: ignore[no-any-return]
 
     def __mod__(self, other: Size) -> Size:
         return self - other * (self // other)
@@ -205,7 +205,7 @@ class Dim:
         return other - self * (other // self)
 
     def __truediv__(self, other: Any) -> Any:
-        return self._as_variable() / other if isinstance(other, float | Size) else NotImplemented
+        return self._as_variable() / other if isinstance(other, Real | Dim) else NotImplemented
 
     def __rtruediv__(self, other: Any) -> Any:
         return other / self._as_variable()
@@ -214,6 +214,9 @@ class Dim:
         if isinstance(other, int) and other >= 0:
             return math.prod([self] * other)
         return self._as_variable() ** other
+
+    def __rpow__(self, other: Any) -> Any:
+        return other ** self._as_variable()
 
     def _at_least(self, other: Any, sign: int, margin: int) -> bool:
         if not isinstance(other, Integral | Dim):

@@ -238,3 +238,18 @@ class OwnInit(sd.Op):
 def test_habits_from_other_libraries_get_a_remedy(g, mistake, message):
     with pytest.raises(sd.Error, match=message):
         mistake(g.placeholder("x", ("batch", 3)), g.parameter("w", (3,)))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda n: n * np.float32(0.5),
+        lambda n: np.float32(2) - n,
+        lambda n: n / np.int64(2),
+        lambda n: 7.5 // n + 7.5 % n,
+        lambda n: 0.5**n,
+    ],
+)
+def test_a_symbolic_size_takes_any_real_number_on_either_side(g, formula):
+    x = g.placeholder("x", ("n",))
+    assert sd.run(formula(x.shape[0]), {x: np.ones(5)}, device="numpy") == formula(5)
