@@ -97,7 +97,9 @@ if os.fork() == 0:
 else:
     print("exit", os.wait()[1])
 """
-    assert run_python(code).stdout.endswith("get_context('spawn')\nexit 0\n")
+    # At exit, Mesa joins the threads of its shader cache, which a child lacks, and may crash.
+    done = run_python(code, MESA_SHADER_CACHE_DISABLE="true")
+    assert done.stdout.endswith("get_context('spawn')\nexit 0\n")
 
 
 def test_a_plan_above_the_budget_is_refused_before_allocating(g, monkeypatch):
