@@ -7,7 +7,7 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -53,7 +53,7 @@ class Device:
     check_nan: bool
     choose_schedule: Choice | None
     _gpu: Gpu | None
-    _reopen: Callable[[], Device]
+    _reopen: functools.partial[Self]
 
     def __new__(
         cls,
@@ -176,7 +176,9 @@ class Device:
 
     def __repr__(self) -> str:
         schedule = "" if self.is_numpy else f"; {self.info.schedule} schedule"
-        return f"<Device: {self.name}{schedule}>"
+        given = self._reopen.keywords.items()
+        options = "".join(f", {k}={v!r}" for k, v in given if v and k != "schedule")
+        return f"<Device: {self.name}{schedule}{options}>"
 
 
 def as_device(device: Any) -> Device:

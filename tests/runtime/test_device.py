@@ -200,3 +200,8 @@ class TestCopies:
         for original in (g, w):
             with pytest.raises(sd.UnsupportedError, match=r"sd\.save and sd\.load"):
                 duplicate(original)
+
+
+def test_devices_of_one_adapter_can_be_told_apart():
+    assert repr(sd.Device("wgpu")).endswith(" schedule>")
+    assert repr(sd.Device("wgpu", limits="portable")).endswith(", limits='portable'>")
