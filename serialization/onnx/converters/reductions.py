@@ -1,15 +1,13 @@
 """Reductions and running totals. A result has its input's dtype, whatever it was summed in."""
 
-import math
 from collections.abc import Callable
 
-import numpy as np
-
 from sdgraph import ops
-from sdgraph.base.dtypes import accumulator, bool_, int64
+from sdgraph.base.dtypes import accumulator, int64
 from sdgraph.base.shapes import as_axes, as_axis, size_of
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
+from sdgraph.ops.reductions import Extreme, Infimum, Supremum, reduce_config
 from sdgraph.ops.slicing import slice_axis
 from sdgraph.serialization.onnx.converters.elementwise import divide
 from sdgraph.serialization.onnx.table import Int, Ints, converts
@@ -28,18 +26,9 @@ def _mean(x: Variable, axes: Axes, keepdims: bool) -> Variable:
     return divide(total, x.graph.literal(size_of(x.shape[axis] for axis in axes), total.dtype))
 
 
-def _extreme(function: Callable[..., Variable], sign: int) -> Callable[..., Variable]:
-    """Over no elements, ONNX gives the dtype's other extreme."""
-
-    def reduce(x: Variable, axes: Axes, keepdims: bool) -> Variable:
-        if all(x.shape[axis] != 0 for axis in axes):
-            return function(x, axes, keepdims=keepdims)
-        empty: float = sign < 0 if x.dtype == bool_ else -sign * math.inf
-        if x.dtype.kind in "iu":
-            empty = np.iinfo(x.dtype).min if sign > 0 else np.iinfo(x.dtype).max
-        return ops.full_like(ops.sum(x, axes, keepdims=keepdims), empty, dtype=x.dtype)
-
-    return reduce
+def _extreme(op: type[Extreme]) -> Callable[..., Variable]:
+    """Over no elements, ONNX gives the dtype's other extreme, and so do these ops."""
+    return lambda x, axes, keepdims: op(reduce_config(x, axes, keepdims)).single(x)
 
 
 def _log_sum_exp(x: Variable, axes: Axes, keepdims: bool) -> Variable:
@@ -53,9 +42,9 @@ _REDUCTIONS: dict[str, Callable[..., Variable]] = {
     "ReduceL2": lambda x, axes, keepdims: lp_norm(x, 2, axes, keepdims),
     "ReduceLogSum": lambda x, axes, keepdims: ops.log(ops.sum(_wide(x), axes, keepdims=keepdims)),
     "ReduceLogSumExp": _log_sum_exp,
-    "ReduceMax": _extreme(ops.max, 1),
+    "ReduceMax": _extreme(Supremum),
     "ReduceMean": _mean,
-    "ReduceMin": _extreme(ops.min, -1),
+    "ReduceMin": _extreme(Infimum),
     "ReduceProd": ops.prod,
     "ReduceSum": ops.sum,
     "ReduceSumSquare": lambda x, axes, keepdims: ops.sum(x * x, axes, keepdims=keepdims),

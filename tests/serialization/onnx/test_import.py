@@ -239,3 +239,11 @@ def test_the_onnx_package_is_needed_only_on_first_use():
     script = "import sys; sys.modules['onnx'] = None; import sdgraph; sdgraph.onnx.load('x.onnx')"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "UnsupportedError" in result.stderr and "[onnx]" in result.stderr
+
+
+def test_an_extreme_over_an_axis_that_turns_out_empty():
+    text = """(float[n, 2] x) => (float[] high, float[] low) {
+        high = ReduceMax(x, a)
+        low = ReduceMin(x, a)
+    }"""
+    assert_matches_reference(parse(text, a=[0]), {"x": floats(0, 2)}, {"x": floats(3, 2)})
