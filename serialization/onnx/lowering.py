@@ -32,7 +32,7 @@ def require_exporters(program: Program) -> None:
     missing = {n.op.name: n for n in _all_nodes(program) if not has_exporter(n.op, n.inputs)}
     if missing:
         raise UnsupportedError(
-            f"ONNX cannot run WGSL, so {', '.join(missing)} cannot be exported; "
+            f"{', '.join(missing)} cannot be exported, since ONNX runs neither WGSL nor Python; "
             "define the op's expand method, in other ops"
             + "".join(f"\n  {name} at {node.location}" for name, node in missing.items())
         )

@@ -8,7 +8,6 @@ from typing import Any, BinaryIO
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
-import sdgraph
 from sdgraph.base.dtypes import Array
 from sdgraph.base.shapes import Shape
 from sdgraph.serialization.onnx.reading import MAX_PROTOBUF_BYTES
@@ -28,7 +27,7 @@ _ALIGNMENT = 1 << 16
 def write_model(writer: Writer, weights: Mapping[str, Array], path: Path) -> None:
     """Neither file is replaced until both have been written."""
     model, opsets = ModelProto(), [helper.make_opsetid("", OPSET)]
-    model.producer_name, model.producer_version = "sdgraph", sdgraph.__version__
+    model.producer_name = "sdgraph"
     model.ir_version = helper.find_min_ir_version_for(opsets)
     model.opset_import.extend(opsets)
     writer.main.prune(set())

@@ -123,7 +123,7 @@ def stream_bits(call: Call, key: Tensor) -> Tensor:
 @exports("bits_to_fraction")
 def bits_to_fraction(call: Call, bits: Tensor) -> Tensor:
     precision, dtype = call.op.precision, call.outputs[0].dtype
-    return (bits.cast(_UNSIGNED) >> (64 - precision)).cast(dtype) / 2.0**precision
+    return (bits.cast(_UNSIGNED) >> (64 - precision)).cast(dtype) / math.ldexp(1, precision)
 
 
 @exports("bits_below")
