@@ -122,7 +122,8 @@ def stream_bits(call: Call, key: Tensor) -> Tensor:
 
 @exports("bits_to_fraction")
 def bits_to_fraction(call: Call, bits: Tensor) -> Tensor:
-    precision, dtype = call.op.precision, call.outputs[0].dtype
+    precision: int = call.op.precision
+    dtype = call.outputs[0].dtype
     return (bits.cast(_UNSIGNED) >> (64 - precision)).cast(dtype) / math.ldexp(1, precision)
 
 
