@@ -117,7 +117,7 @@ class Loop(LoopOp):
         return [(), *kept, *((steps, *shape) for shape in [*results[self.carried :], *kept])]
 
     def first_position(self) -> Size:
-        return (self.steps or 0) - 1 if self.config.reverse else 0
+        return self.steps - 1 if self.config.reverse and self.steps is not None else 0
 
     def step(self, position: Variable, inputs: Variables) -> Variables:
         carried, scanned, captured = self.split(inputs)
@@ -198,7 +198,8 @@ class _Backward:
         config, graph = self.op.config, self.inputs[0].graph
         totals = [self.inputs[n] for n in self.sums]
         zeros = [graph.literal(0, accumulator(x.dtype), x.shape) for x in totals]
-        positions = [iota(graph, config.steps or 0)] if config.gated else []
+        assert config.steps is not None, "only a bounded loop has a gradient"
+        positions = [iota(graph, config.steps)] if config.gated else []
         final, rows = add_loop(
             graph,
             self._gated_step if config.gated else self._step,

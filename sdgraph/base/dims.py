@@ -120,7 +120,7 @@ class Dim:
     """A size that depends on the feeds, such as `batch` or `2 * height - 1`.
 
     It takes integer arithmetic, and may stand in a shape or as a scalar operand. `==` compares
-    forms; `<` and its kin answer only what holds for every size, and raise otherwise.
+    forms; `if`, `<` and its kin answer only what holds for every size, and raise otherwise.
     """
 
     __array_ufunc__ = None
@@ -229,6 +229,14 @@ class Dim:
             "sd.less, sd.greater and sd.minimum compare sizes as it runs"
         )
 
+    def __bool__(self) -> bool:
+        if is_nonnegative(self - 1) or is_nonnegative(-self - 1):
+            return True
+        raise ShapeError(
+            f"whether {self} is 0 is not known until the graph is fed; "
+            "branch with sd.equal and sd.where or sd.cond"
+        )
+
     def __ge__(self, other: Size) -> bool:
         return self._at_least(other, 1, 0)
 
@@ -274,7 +282,7 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
         first, *rest = (substitute(operand, values) for operand in atom.operands)
         if isinstance(atom, Ramp):
             return maximum(first, 0)
-        return first // rest[0] if rest[0] else 0  # as in `Quotient.evaluate`
+        return first // rest[0] if terms(rest[0]) else 0  # as in `Quotient.evaluate`
 
     return sum(math.prod(map(factor, atoms), start=n) for atoms, n in terms(size).items())
 
@@ -368,7 +376,7 @@ def _from_terms(terms: Terms[Atom]) -> Size:
 
 
 def _add(a: Size, b: Size) -> Size:
-    return _from_terms(polynomials.add(terms(a), terms(b))) if b else a
+    return _from_terms(polynomials.add(terms(a), terms(b))) if terms(b) else a
 
 
 def _multiply(a: Size, b: Size) -> Size:

@@ -66,8 +66,8 @@ class Program:
         found = {size for x in [*self.leaves(), *self.outputs] for size in x.shape}
         for node in self.all_nodes():
             found.update(node.op.config.dims(), *(output.shape for output in node.outputs))
-            if isinstance(node.op, Repeat):
-                found.add(node.op.steps or 0)
+            if isinstance(node.op, Repeat) and node.op.steps is not None:
+                found.add(node.op.steps)
         return found
 
     def __str__(self) -> str:

@@ -253,3 +253,11 @@ def test_habits_from_other_libraries_get_a_remedy(g, mistake, message):
 def test_a_symbolic_size_takes_any_real_number_on_either_side(g, formula):
     x = g.placeholder("x", ("n",))
     assert sd.run(formula(x.shape[0]), {x: np.ones(5)}, device="numpy") == formula(5)
+
+
+def test_python_cannot_branch_on_a_size_that_is_not_known(g):
+    (batch,) = g.placeholder("x", ("batch",)).shape
+    assert batch + 1
+    for size in (batch, batch % 2, batch - 1):
+        with pytest.raises(sd.ShapeError, match=r"sd\.cond"):
+            bool(size)

@@ -58,7 +58,7 @@ def checked(x: Tensor, condition: Tensor, message: str) -> Tensor:
 def padded(x: Tensor, pads: Sequence[tuple[Size, Size]], fill: float = 0) -> Tensor:
     """`x` with `fill` before and after each axis."""
     widths = [before for before, _ in pads] + [after for _, after in pads]
-    return x.op("Pad", x.writer.sizes(widths), x.like(fill)) if any(widths) else x
+    return x.op("Pad", x.writer.sizes(widths), x.like(fill)) if set(widths) - {0} else x
 
 
 def gather_or_fill(
