@@ -83,4 +83,4 @@ def test_more_invocations_than_an_i32_can_number_are_refused(g):
     x = g.placeholder("x", ("rows", "columns"))
     plan = sd.Executor(sd.sum(x, axis=-1)).plan
     with pytest.raises(sd.LimitError, match="invocations"):
-        plan({x: (40_000_000, 2)}, target=sd.DeviceInfo(workgroup_size=64))
+        plan({x: (40_000_000, 30)}, target=sd.DeviceInfo(workgroup_size=64))
