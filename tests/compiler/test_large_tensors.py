@@ -82,5 +82,6 @@ def test_a_table_of_147_mebibytes(g, limits):
 def test_more_invocations_than_an_i32_can_number_are_refused(g):
     x = g.placeholder("x", ("rows", "columns"))
     plan = sd.Executor(sd.sum(x, axis=-1)).plan
+    roomy = sd.DeviceInfo(workgroup_size=64, max_binding_bytes=1 << 33)
     with pytest.raises(sd.LimitError, match="invocations"):
-        plan({x: (40_000_000, 30)}, target=sd.DeviceInfo(workgroup_size=64))
+        plan({x: (40_000_000, 30)}, target=roomy)
