@@ -15,6 +15,7 @@ from sdgraph.compiler.grouping import Group, group_pieces
 from sdgraph.compiler.inlining import find_pieces, underlying
 from sdgraph.compiler.ordering import Commit, order_groups
 from sdgraph.compiler.program import Program, Repeat
+from sdgraph.compiler.twins import Form, form_of, rebound
 from sdgraph.graph.kinds import AnchorOp, EditOp, ElementwiseOp, IndexMapOp
 from sdgraph.graph.tape import Tape, recording
 from sdgraph.graph.variable import PHASES, Node, Phase, Variable
@@ -29,12 +30,16 @@ _KEPT_SCHEDULES = 16
 
 @dataclass(eq=False)
 class Task:
-    """A kernel with what a plan says of it."""
+    """A kernel with what a plan says of it.
+
+    `twin` is an earlier task with the same shaders, and this one's tensor for each of that one's.
+    """
 
     name: str
     phase: Phase
     kernel: Kernel[Any]
     outputs: Sequence[Tensor]
+    twin: "tuple[Task, Mapping[Tensor, Tensor]] | None" = None
     _printed: dict[Hashable, list[Launch]] = field(default_factory=dict)
 
     def launches(self, schedule: Hashable) -> list[Launch]:
@@ -43,7 +48,11 @@ class Task:
         if found is None:
             if len(self._printed) >= _KEPT_SCHEDULES:
                 self._printed.clear()
-            found = self._printed[schedule] = self.kernel.launches(schedule)
+            found = self._printed[schedule] = (
+                rebound(self.twin[0].launches(schedule), self.twin[1])
+                if self.twin
+                else self.kernel.launches(schedule)
+            )
         return found
 
     def __str__(self) -> str:
@@ -136,6 +145,7 @@ def _fuse(
     phases = _phases(program)
 
     tasks: list[Task | LoopTask] = []
+    firsts: dict[Hashable, tuple[Task, Form]] = {}
     for step in steps:
         if isinstance(step, Commit):
             tasks.append(_copy_task(tensors[step.value], tensors[step.state], fixed or "update"))
@@ -145,9 +155,13 @@ def _fuse(
         node = step.pieces[0].node
         if isinstance(node.op, Repeat):
             tasks += _loop_tasks(node, node.op, tensors, bindings, phase)
-        else:
-            written = [tensors[value] for value in step.made if value in stored or step.anchors]
-            tasks.append(Task(_name(step), phase, describe(step, tensors, stored), written))
+            continue
+        written = [tensors[value] for value in step.made if value in stored or step.anchors]
+        tasks.append(task := Task(_name(step), phase, describe(step, tensors, stored), written))
+        if form := form_of(step, tensors, stored):
+            first, its = firsts.setdefault(form.key, (task, form))
+            if first is not task:
+                task.twin = first, dict(zip(its.tensors, form.tensors, strict=True))
     return tasks, [tensors[output] for output in outputs]
 
 

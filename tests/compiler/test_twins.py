@@ -1,0 +1,50 @@
+"""Kernels that are printed once for several layers give the plan that printing each would."""
+
+import numpy as np
+import pytest
+
+import sdgraph as sd
+from sdgraph.kernels.contraction import Contraction
+
+
+def near_twins(g):
+    """Outputs and updates whose kernels are equal, or differ in just one respect."""
+    a, b, c = (g.placeholder(name, ("n", 64)) for name in "abc")
+    half, wide = g.placeholder("half", ("n", 64), "float16"), g.placeholder("wide", (2, 1 << 16))
+    first, second, state = (g.parameter(name, (64, 64)) for name in ("first", "second", "state"))
+    labels = [g.placeholder(name, ("n",), "int32") for name in ("i", "j")]
+    kept = a @ second
+    outputs = [sd.sum(a * 0.0, 1), sd.sum(b * -0.0, 1), sd.sum(c * 0.0, 1), sd.sum(half * 0.0, 1)]
+    outputs += [sd.max(a - b, 1), sd.max(b - b, 1), sd.max(c - a, 1), sd.max(a - c, 0)]
+    outputs += [sd.tanh(a @ first), sd.tanh(b @ first), sd.tanh(c @ first.T), sd.tanh(kept), kept]
+    outputs += [sd.exp(wide) @ sd.exp(wide).T, sd.tanh(wide) @ sd.tanh(wide).T]  # with scratch
+    outputs += [sd.take(first, labels[0], axis=0)]
+    outputs += [sd.take(second, labels[1], axis=0)]  # another line, so another failure
+    outputs += [second - b.T @ b]
+    return outputs, {state: state - c.T @ c}
+
+
+@pytest.mark.parametrize("schedule", ["cpu", "gpu"])
+def test_twins_change_nothing_in_a_plan(g, monkeypatch, schedule):
+    outputs, updates = near_twins(g)
+    shapes = {x: tuple(n if isinstance(n, int) else 8 for n in x.shape) for x in g.placeholders}
+
+    def plan():
+        executor = sd.Executor(outputs, updates=updates)
+        found = executor.plan(shapes, target=sd.DeviceInfo(schedule=schedule))
+        return str(found), [(step.wgsl, step.uniforms) for step in found.dispatches]
+
+    shared = plan()
+    monkeypatch.setattr("sdgraph.compiler.fuse.form_of", lambda *_: None)
+    assert shared == plan()
+
+
+def test_equal_layers_are_printed_once(g, monkeypatch):
+    h = x = g.placeholder("x", ("batch", 8))
+    for _ in range(10):
+        h = sd.tanh(sd.layers.dense(h, 8))
+    printed, launches = [], Contraction.launches
+    monkeypatch.setattr(Contraction, "launches", lambda *a: printed.append(a) or launches(*a))
+    plan = sd.Executor(h).plan({x: np.ones((4, 8))}, target=sd.DeviceInfo())
+    assert len(plan.dispatches) == 10
+    assert len(printed) <= 2
