@@ -33,7 +33,7 @@ def read_model(source: PathLike | ModelProto) -> tuple[ModelProto, Path | None]:
         if path.stat().st_size > MAX_PROTOBUF_BYTES:
             raise FormatError(f"{path} is not an ONNX model, which has at most 2 GiB")
         try:
-            model.ParseFromString(path.read_bytes())
+            model.ParseFromString(np.fromfile(path, np.uint8).data)  # NumPy asks for huge pages
         except DecodeError as error:
             raise FormatError(f"{path} is damaged, or is not an ONNX model: {error}") from None
     if not model.graph.output or not model.opset_import:
@@ -66,17 +66,20 @@ def read_tensor(tensor: TensorProto, model_path: Path | None) -> Array:
     dtype, shape = element_dtype(tensor.data_type), _shape(tensor)
     if tensor.data_location == TensorProto.EXTERNAL:
         data = _external_bytes(tensor, math.prod(shape) * dtype.itemsize, model_path)
-        tensor = TensorProto(name=as_text(tensor.name), data_type=tensor.data_type, dims=shape)
-        if dtype.kind in "fiu" and len(data) == math.prod(shape) * dtype.itemsize > 0:
-            return np.frombuffer(data, dtype.newbyteorder("<")).reshape(shape)
-        tensor.raw_data = data
+    else:
+        data = tensor.raw_data  # each access copies it
+    if dtype.kind in "fiu" and len(data) == math.prod(shape) * dtype.itemsize > 0:
+        return np.frombuffer(data, dtype.newbyteorder("<")).reshape(shape)
+    if tensor.data_location == TensorProto.EXTERNAL:
+        name, kind = as_text(tensor.name), tensor.data_type
+        tensor = TensorProto(name=name, data_type=kind, dims=shape, raw_data=data)
     fields: tuple[Sized, ...] = (
         tensor.float_data,
         tensor.int32_data,
         tensor.int64_data,
         tensor.double_data,
     )
-    held = len(tensor.raw_data) + len(tensor.uint64_data) + sum(len(x) for x in fields)
+    held = len(data) + len(tensor.uint64_data) + sum(len(x) for x in fields)
     try:
         if math.prod(shape) > 8 * held:  # the narrowest types pack several elements to a byte
             raise ValueError(f"it holds too little for the shape {shape}")
