@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import networkx  # noqa: F401 (no engine's imports are timed)
+import onnx  # noqa: F401
 import wgpu.backends.wgpu_native  # noqa: F401
 
 import sdgraph as sd

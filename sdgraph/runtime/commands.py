@@ -152,7 +152,8 @@ class Commands:
         if staging is None:
             return [from_stored(memoryview(b""), array.shape, array.dtype) for array in arrays]
         try:
-            staging.map_sync("READ", 0, offsets[-1])
+            # Plain "READ" would first make an empty submission, and ours has just been made.
+            staging.map_sync("READ_NOSYNC", 0, offsets[-1])
         except BaseException as error:
             self.gpu.forget_staging()  # it may still become mapped, and could then not be used
             if type(error) is RuntimeError:  # how wgpu reports a device lost during the wait
