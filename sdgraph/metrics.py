@@ -210,7 +210,8 @@ def _retrieval(
         kept = of if where is None else ops.where(where, of, -1)
         return total(ops.sum(cast(ops.reshape(kept, (kept.size, 1)) == each, int32), 0))
 
-    hits = count(labels, chosen == labels)
+    right = chosen == labels  # an ignored label may be a class too, as padding often is
+    hits = count(labels, right if counted is None else right & counted)
     predicted, actual = count(chosen, counted), count(labels, counted)
     blend = (1 - recall_weight) * predicted + recall_weight * actual
     if average == "micro":

@@ -88,6 +88,16 @@ def test_ignored_labels_count_for_nothing():
     assert found == pytest.approx({"accuracy": accuracy, "top 1": accuracy, "f1": f1})
 
 
+@pytest.mark.parametrize("average", ["micro", "macro", "weighted"])
+def test_an_ignored_label_that_is_also_a_class_scores_no_hits(average):
+    def build(scores, labels):
+        return {"f1": sd.metrics.f1(scores, labels, average=average, ignore_index=0)}
+
+    kept = LABELS != 0
+    expected = reference.f1_score(LABELS[kept], CHOSEN[kept], average=average)
+    assert evaluate(build, SCORES, LABELS) == {"f1": pytest.approx(expected)}
+
+
 def test_tied_and_nan_scores_do_not_all_count_as_right():
     def build(scores, labels):
         return {"top 2": sd.metrics.top_k_accuracy(scores, labels, 2)}
