@@ -12,13 +12,15 @@ from sdgraph.ops.losses.classes import NllLoss
 _CONVERSIONS = ("astype", "total")
 #: These take a mean to a mean, as long as no other operand comes from the batch.
 _AFFINE = (*_CONVERSIONS, "negative", "add", "subtract", "multiply", "divide")
+#: These keep a divisor off zero. `clip` is made of `where`.
+_GUARDS = ("maximum", "where")
 
 
 def divisor_of(mean: Variable) -> Variable | None:
     """`b`, if `mean` is `sum(a) / b` where `b` is a sum over the data; else None.
 
-    The quotient may be inside a loss function, be scaled, or have a penalty added. This can add
-    nodes to the graph.
+    The quotient may be inside a loss function, be scaled, or have a penalty added, and `b` may be
+    kept off zero. This can add nodes to the graph.
     """
     while (node := mean.node) is not None:
         name, fed = node.op.name, [x for x in node.inputs if _is_fed(x)]
@@ -43,6 +45,17 @@ def _is_fed(x: Variable) -> bool:
 
 
 def _is_sum(x: Variable) -> bool:
-    while x.node is not None and x.node.op.name in _CONVERSIONS:
-        (x,) = x.node.inputs
-    return x.node is not None and x.node.op.name == "sum"
+    """Whether it is sums over the data, perhaps scaled, added together or kept off zero."""
+    pending = [x]
+    while pending:
+        if (node := pending.pop().node) is None:
+            return False
+        if (name := node.op.name) == "sum":
+            continue
+        operands = node.inputs[1:] if name == "where" else node.inputs
+        fed = [each for each in operands if _is_fed(each)]
+        linear = name in ("add", "subtract") or (name in (*_AFFINE, *_GUARDS) and len(fed) == 1)
+        if not linear or (name == "divide" and _is_fed(operands[1])):
+            return False
+        pending += fed
+    return True

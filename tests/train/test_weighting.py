@@ -20,6 +20,11 @@ LOSSES = {
     "class weights": lambda g: sd.losses.cross_entropy(g["logits"], g["y"], [1.0, 5.0, 0.25]),
     "with a penalty": lambda g: g["loss"] / 2 + 0.1 * sd.sum(g["head/weight"] ** 2),
     "a mask": lambda g: sd.sum(each(g)) / sd.sum(g["y"] >= 0),
+    "a scaled sum": lambda g: -0.5 * sd.sum(-each(g)) / sd.sum(g["y"] >= 0),
+    "two sums": lambda g: (sd.sum(each(g)) + sd.sum(each(g) ** 2)) / (2 * sd.sum(g["y"] >= 0)),
+    "an epsilon": lambda g: sd.sum(each(g)) / (sd.sum(g["y"] >= 0) + 1e-8),
+    "a floor": lambda g: sd.sum(each(g)) / sd.maximum(sd.sum(g["y"] >= 0), 1e-8),
+    "a clip": lambda g: sd.sum(each(g)) / sd.clip(sd.sum(g["y"] >= 0), 1e-8),
     "a weighted mean": lambda g: sd.metrics.mean(each(g), (g["y"] >= 0) * abs(g["x"][:, 0])),
 }
 
