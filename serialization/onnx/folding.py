@@ -90,7 +90,8 @@ def _calculate(graph: Graph, call: Origin, inputs: Sequence[Value]) -> list[Valu
         return None
     if call.op == "Cast":
         target = element_dtype(call.attributes["to"])
-        exact = target in (int32, int64, float32, float64)
+        small = all(isinstance(x, Dim) or abs(x) <= UNBOUNDED for x in arrays[0].flat)
+        exact = target == int64 or (small and target in (int32, float32, float64))
         return [Value.on_host(graph, arrays[0], target)] if exact else None
     if call.op == "ReduceProd":
         if arrays[0].ndim != 1 or call.attributes.get("noop_with_empty_axes"):

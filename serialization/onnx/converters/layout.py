@@ -102,9 +102,9 @@ def strided_slice(
         chosen, starts, ends, steps or [1] * len(starts), strict=True
     ):
         size = x.shape[axis]
-        start, end = _within_reach(start, size), _within_reach(end, size)
         if step < 0 and isinstance(start, int) and start < -1:  # NumPy would select nothing
-            start = dims.maximum(start + size, 0)
+            start = dims.maximum(_within_reach(start, size) + size, 0)
+        start, end = _within_reach(start, size), _within_reach(end, size)
         key[axis] = slice(start, end, max(-UNBOUNDED, min(step, UNBOUNDED)))
     return x[tuple(key)]
 

@@ -17,6 +17,22 @@ INTS = {
 }
 
 
+def test_a_backward_slice_from_far_before_a_symbolic_axis_takes_its_first_element():
+    text = "(float[n] x) => (float[] y) { y = Slice(x, far, far, first, rest) }"
+    graph, x = sd.onnx.load(parse(text, far=[1 - 2**63], **INTS)), floats(4)
+    assert sd.run(graph["y"], {"x": x}, device="numpy").tolist() == [x[0]]
+
+
+def test_a_number_among_symbolic_dims_wraps_when_it_is_narrowed():
+    text = """(float[n] x) => (int32[] y) {
+        shape = Shape(x)
+        both = Concat <axis = 0> (shape, end)
+        narrow = Cast <to = 6> (both)
+        y = Min(narrow, nine)
+    }"""
+    assert_matches_reference(parse(text, nine=np.int32([9]), **INTS), {"x": floats(4)})
+
+
 def test_arithmetic_on_shapes_becomes_symbolic_dims_and_costs_no_dispatch():
     text = """(float[batch, time, 6] x) => (float[] y) {
         shape = Shape(x)
