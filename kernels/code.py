@@ -25,12 +25,13 @@ from sdgraph.kernels.values import Result, Tensor
 
 _NAME = re.compile(r"[A-Za-z_]\w*")
 _INDENT = "    "
+# On lavapipe, `local_invocation_index` would cost an elementwise kernel a third of its speed.
 _MAIN = """\
 @compute @workgroup_size({size})
 fn main(
     @builtin(workgroup_id) workgroup_id: vec3<u32>,
     @builtin(num_workgroups) workgroup_count: vec3<u32>,
-    @builtin(local_invocation_index) local_index: u32,
+    @builtin(local_invocation_id) local_id: vec3<u32>,
 )"""
 _OPAQUE = """\
 // The float with these bits, hidden from the driver's constant folding.
@@ -90,7 +91,7 @@ class Code:
         with self.function(_MAIN.format(size=self.workgroup_size)):
             self.line(f"""
                 let workgroup = i32(workgroup_id.y * workgroup_count.x + workgroup_id.x);
-                let local = i32(local_index);
+                let local = i32(local_id.x);
                 let invocation = workgroup * {self.workgroup_size} + local;
             """)
             yield
