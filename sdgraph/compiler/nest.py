@@ -15,14 +15,14 @@ from sdgraph.graph.op import Variables
 from sdgraph.graph.subgraph import formal
 from sdgraph.graph.tape import Tape, recording, recording_of
 from sdgraph.graph.variable import Node, Variable
-from sdgraph.graph.walk import needed_nodes
+from sdgraph.graph.walk import needed_nodes, needed_variables
 
 
 def nest(program: Program, lower: Callable[[Program], Program]) -> Program:
     """Replace each loop with a `Repeat`, whose body has been through `lower`."""
     if not any(isinstance(node.op, LoopOp) for node in program.nodes):
         return program
-    used = {*program.results, *(x for node in needed_nodes(program.results) for x in node.inputs)}
+    used = needed_variables(program.results)
 
     def rule(node: Node, inputs: Variables) -> Variables | None:
         if not isinstance(node.op, LoopOp):

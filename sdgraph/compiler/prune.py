@@ -3,16 +3,14 @@
 from dataclasses import replace
 
 from sdgraph.compiler.program import Program
-from sdgraph.graph.walk import needed_nodes
+from sdgraph.graph.walk import needed_nodes, needed_variables
 
 
 def prune(program: Program) -> Program:
     """An update in `if_read` stays only if the rest of the program reads its state."""
     changes = {state: new for state, new in program.updates.items() if new is not state}
     certain = [new for state, new in changes.items() if state not in program.if_read]
-    results = [*program.outputs, *certain]
-    read = {*results, *(x for node in needed_nodes(results) for x in node.inputs)}
-    unread = program.if_read - read
+    unread = program.if_read - needed_variables([*program.outputs, *certain])
     updates = {state: new for state, new in changes.items() if state not in unread}
     needed = set(needed_nodes([*program.outputs, *updates.values()]))
     nodes = [node for node in program.nodes if node in needed]

@@ -22,6 +22,11 @@ def needed_nodes(outputs: Iterable[Variable], given: Container[Variable] = ()) -
     return sorted(found, key=lambda node: node.order)
 
 
+def needed_variables(outputs: Sequence[Variable]) -> set[Variable]:
+    """`outputs`, and every variable that they are computed from."""
+    return {*outputs, *(x for node in needed_nodes(outputs) for x in node.inputs)}
+
+
 def copy_nodes(
     nodes: Iterable[Node],
     mapping: dict[Variable, Variable],

@@ -13,7 +13,7 @@ import numpy as np
 from sdgraph.base.dtypes import Array, float16, float32, float64
 from sdgraph.graph.op import Variables
 from sdgraph.graph.variable import Variable
-from sdgraph.graph.walk import needed_nodes, replay
+from sdgraph.graph.walk import needed_nodes, needed_variables, replay
 from sdgraph.ops.views import reshape
 from sdgraph.runtime.device import Device
 from sdgraph.runtime.feeds import Feeds
@@ -121,7 +121,7 @@ def typical_size(array: Array) -> float:
 
 def coarsest_precision(outputs: Variables) -> float:
     """The spacing of the narrowest float that goes into `outputs`."""
-    variables = [*outputs, *(x for node in needed_nodes(outputs) for x in node.inputs)]
+    variables = needed_variables(outputs)
     return max(float(np.finfo(x.dtype).eps) for x in variables if x.dtype.kind == "f")
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from sdgraph.base.dims import Size
 from sdgraph.base.errors import ConfigError, FeedError
 from sdgraph.graph.variable import Variable
-from sdgraph.graph.walk import needed_nodes
+from sdgraph.graph.walk import needed_variables
 from sdgraph.runtime.arrays import DeviceArray
 from sdgraph.runtime.feeds import Feeds, by_placeholder
 
@@ -44,7 +44,7 @@ class Rows:
 
     def __init__(self, outputs: Sequence[Variable]) -> None:
         self.graph = outputs[0].graph
-        read = {*outputs, *(x for node in needed_nodes(outputs) for x in node.inputs)}
+        read = needed_variables(outputs)
         arrays = [x for x in self.graph.placeholders if x in read and x.ndim]
         places = [(x, n) for x in arrays for n, size in enumerate(x.shape) if str(size) == "batch"]
         places += [(x, 0) for x in sorted(arrays, key=lambda x: isinstance(x.shape[0], int))]

@@ -14,7 +14,7 @@ from sdgraph.base.shapes import static
 from sdgraph.graph.config import Config
 from sdgraph.graph.operands import as_variable, cast
 from sdgraph.graph.variable import Variable
-from sdgraph.graph.walk import needed_nodes
+from sdgraph.graph.walk import needed_variables
 from sdgraph.runtime.executor import Executor
 from sdgraph.runtime.feeds import Feeds
 from sdgraph.train.annex import Annex
@@ -154,8 +154,7 @@ class Stepper:
 
 def depends_on(variable: Variable, sources: Sequence[Variable]) -> bool:
     """Whether `variable` is one of `sources`, or is computed from one."""
-    read = {variable, *(x for node in needed_nodes([variable]) for x in node.inputs)}
-    return not read.isdisjoint(sources)
+    return not needed_variables([variable]).isdisjoint(sources)
 
 
 def _zeros(x: Variable) -> Array:

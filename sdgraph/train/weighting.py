@@ -6,7 +6,7 @@ something else, and only that divisor joins the pieces into the mean of them all
 
 from sdgraph.graph.inference import expand_node
 from sdgraph.graph.variable import Variable
-from sdgraph.graph.walk import needed_nodes
+from sdgraph.graph.walk import needed_variables
 from sdgraph.ops.losses.classes import NllLoss
 
 _CONVERSIONS = ("astype", "total")
@@ -27,7 +27,8 @@ def divisor_of(mean: Variable) -> Variable | None:
         if isinstance(node.op, NllLoss):
             (mean,) = expand_node(node, node.inputs)
         elif name == "divide" and fed and fed[-1] is node.inputs[1]:
-            learnt = any(x.kind == "parameter" and not x.frozen for x in _sources(fed[-1]))
+            sources = needed_variables(fed[-1:])
+            learnt = any(x.kind == "parameter" and not x.frozen for x in sources)
             return fed[-1] if all(map(_is_sum, node.inputs)) and not learnt else None
         elif name in _AFFINE and len(fed) == 1:
             (mean,) = fed
@@ -36,12 +37,8 @@ def divisor_of(mean: Variable) -> Variable | None:
     return None
 
 
-def _sources(x: Variable) -> list[Variable]:
-    return [x, *(each for node in needed_nodes([x]) for each in node.inputs)]
-
-
 def _is_fed(x: Variable) -> bool:
-    return any(each.kind == "placeholder" and each.ndim for each in _sources(x))
+    return any(each.kind == "placeholder" and each.ndim for each in needed_variables([x]))
 
 
 def _is_sum(x: Variable) -> bool:

@@ -21,7 +21,7 @@ from sdgraph.base.shapes import Shape
 from sdgraph.graph.building import on_failure
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
-from sdgraph.graph.walk import needed_nodes
+from sdgraph.graph.walk import needed_variables
 
 #: The most elements that are computed on the host, or read there as a list.
 MAX_KNOWN_SIZE = 4096
@@ -166,8 +166,7 @@ class Value:
 
     def not_known(self, what: str) -> NotKnownError:
         """The error for an op that needs its elements. `what` is how the message names it."""
-        variable = self.widened()
-        used = [variable, *(x for node in needed_nodes([variable]) for x in node.inputs)]
+        used = needed_variables([self.widened()])
         inputs = sorted({x.name for x in used if x.kind == "placeholder" and x.name in self.graph})
         symbols = {
             s.name for x in self.graph.placeholders for n in x.shape for s in dims.symbols(n)
