@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
+from sdgraph.base.extras import import_extra
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
-from sdgraph.train.extras import import_extra
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -11,10 +11,10 @@ import numpy as np
 
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import ConfigError, NotFiniteError
+from sdgraph.base.extras import import_extra
 from sdgraph.graph.variable import Variable
 from sdgraph.serialization.paths import PathLike, as_path, replacing
 from sdgraph.train.data import require_count
-from sdgraph.train.extras import import_extra
 
 if TYPE_CHECKING:
     from sdgraph.train.trainer import Trainer
