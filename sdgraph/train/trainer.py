@@ -294,7 +294,7 @@ def _kept(
     cache: dict[Hashable, _Kept],
     key: Hashable,
     make: Callable[[], _Kept],
-    drop: Callable[[_Kept], object] = id,
+    drop: Callable[[_Kept], None] = lambda _: None,
 ) -> _Kept:
     """An entry of a cache that drops what was used longest ago."""
     cache[key] = cache.pop(key) if key in cache else make()

@@ -25,7 +25,6 @@ from sdgraph.serialization.onnx.values import NotKnownError, Value
 
 Int: TypeAlias = Annotated[int, Value.number]
 Ints: TypeAlias = Annotated[Sequence[int], Value.numbers]
-Float: TypeAlias = Annotated[float, Value.number]
 Floats: TypeAlias = Annotated[Sequence[float], Value.numbers]
 OneSize: TypeAlias = Annotated[Size, Value.element]
 SizeList: TypeAlias = Annotated[Sequence[Size], Value.elements]

@@ -17,7 +17,7 @@ from sdgraph.serialization.onnx.values import Value
 _UPDATES = {"none": "set", "add": "add", "max": "max", "min": "min"}
 
 
-def positions_along(x: Variable, shape: Shape, axis: int) -> Variable:
+def _positions_along(x: Variable, shape: Shape, axis: int) -> Variable:
     """The positions along one axis of `shape`, in a shape that broadcasts against it."""
     return ops.arange(shape[axis], graph=x.graph).reshape(
         shape[axis], *[1] * len(shape[axis + 1 :])
@@ -45,7 +45,7 @@ def gather_elements(x: Variable, indices: Variable, *, axis: int) -> Variable:
 def gather_nd(x: Variable, indices: Variable, *, batch_dims: int = 0) -> Variable:
     if not 0 <= batch_dims < min(x.ndim, indices.ndim):
         raise FormatError(f"batch_dims is {batch_dims}, for shapes {x.shape} and {indices.shape}")
-    batches = [positions_along(x, indices.shape[:-1], axis) for axis in range(batch_dims)]
+    batches = [_positions_along(x, indices.shape[:-1], axis) for axis in range(batch_dims)]
     return x[(*batches, *_coordinates(x, indices))]
 
 
@@ -82,7 +82,7 @@ def scatter_nd(
 def scatter_elements(
     x: Variable, indices: Variable, updates: Variable, *, axis: int, reduction: str = "none"
 ) -> Variable:
-    key = [positions_along(x, indices.shape, other) for other in range(x.ndim)]
+    key = [_positions_along(x, indices.shape, other) for other in range(x.ndim)]
     key[as_axis(axis, x.ndim)] = indices
     return _scatter(x, tuple(key), updates, reduction)
 
@@ -92,10 +92,10 @@ def tensor_scatter(
     cache: Variable, update: Variable, starts: Variable | None, *, axis: int, mode: str
 ) -> Variable:
     past, new = (ops.moveaxis(x, axis, 1) for x in (cache, update))
-    steps = positions_along(past, new.shape[:2], 1) + (0 if starts is None else starts[:, None])
+    steps = _positions_along(past, new.shape[:2], 1) + (0 if starts is None else starts[:, None])
     if option({"linear": False, "circular": True}, mode):
         steps = steps % past.shape[1]
-    batches = positions_along(past, new.shape[:2], 0)
+    batches = _positions_along(past, new.shape[:2], 0)
     return ops.moveaxis(past.at[batches, steps].set(new), 1, axis)
 
 
@@ -104,7 +104,7 @@ def reverse_sequence(
     x: Variable, lengths: Variable, *, batch_axis: int, time_axis: int
 ) -> Variable:
     steps = ops.moveaxis(x, (batch_axis, time_axis), (0, 1))
-    batches, times = (positions_along(x, steps.shape[:2], axis) for axis in (0, 1))
+    batches, times = (_positions_along(x, steps.shape[:2], axis) for axis in (0, 1))
     sources = ops.where(times < lengths[:, None], lengths[:, None] - 1 - times, times)
     return ops.moveaxis(steps[batches, sources], (0, 1), (batch_axis, time_axis))
 

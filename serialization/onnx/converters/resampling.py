@@ -160,12 +160,13 @@ def resize(
 
 def _sources(x: Variable, axis: _Axis, line: tuple[Size, Size, Size]) -> tuple[Variable, Variable]:
     """Where each output is read, as numerators and their one divisor."""
-    a, b, d = line
+    slope, offset, divisor = line
     # The greatest terms that the rounding forms. An int64 costs more, so it is used only at need.
-    terms = (a * axis.new_size, b, d * axis.size)
+    terms = (slope * axis.new_size, offset, divisor * axis.size)
     dtype = int32 if all(isinstance(n, int) and abs(n) < UNBOUNDED // 8 for n in terms) else int64
-    a_, b_, d_ = (x.graph.literal(size, dtype) for size in (a, b, dims.maximum(d, 1)))
-    return ops.arange(axis.new_size, dtype=dtype, graph=x.graph) * a_ + b_, d_
+    outputs = ops.arange(axis.new_size, dtype=dtype, graph=x.graph)
+    numerators = outputs * x.graph.literal(slope, dtype) + x.graph.literal(offset, dtype)
+    return numerators, x.graph.literal(dims.maximum(divisor, 1), dtype)
 
 
 def _rounded(numerator: Variable, divisor: Variable, mode: str) -> Variable:

@@ -219,8 +219,9 @@ def lp_pool(
     strides: PerAxis,
 ) -> Variable:
     settings = _window(x, tuple(kernel_shape), strides, dilations, pads, auto_pad)
-    settings["ceil_mode"] = bool(ceil_mode) and auto_pad == "NOTSET"
-    window = place_window(x.shape[2:], *settings.values())
+    kernel, stride, dilation = settings["kernel"], settings["stride"], settings["dilation"]
+    overhangs = bool(ceil_mode) and auto_pad == "NOTSET"
+    window = place_window(x.shape[2:], kernel, stride, dilation, settings["padding"], overhangs)
     patches = window.patches(ops.moveaxis(cast(x, accumulator(x.dtype)), 1, -1))
     return cast(ops.moveaxis(lp_norm(patches, p, window.tap_axes, False), -1, 1), x.dtype)
 
