@@ -11,6 +11,7 @@ from sdgraph.autodiff import grad
 from sdgraph.base.dtypes import Array, accumulator
 from sdgraph.base.errors import GradientError
 from sdgraph.base.shapes import static
+from sdgraph.graph.building import reason_of
 from sdgraph.graph.config import Config
 from sdgraph.graph.operands import as_variable, cast
 from sdgraph.graph.variable import Variable
@@ -167,7 +168,7 @@ def _gradients(
     try:
         found = grad(loss, parameters, cotangent=scale.factor if scale else None)
     except GradientError as error:
-        reason = vars(error)["_origin"][0]
+        reason = reason_of(error)
         remedy = "leave them out of `parameters`, or freeze them"
         raise GradientError(reason.replace("allow_unused=True gives zeros", remedy)) from None
     if scale:
