@@ -12,7 +12,8 @@ import sdgraph as sd
 from sdgraph.base.dtypes import Array
 from sdgraph.base.tables import table
 from sdgraph.cli.check_cases import FAMILIES, Inputs
-from sdgraph.cli.devices import add_device_arguments, device_record, device_text, open_device
+from sdgraph.cli.device_choice import add_device_arguments, open_device
+from sdgraph.cli.devices import device_record, device_text
 from sdgraph.cli.report import Report
 
 #: The greatest error that passes, by dtype. Integers must be exact.

@@ -9,7 +9,7 @@ import numpy as np
 
 import sdgraph as sd
 from sdgraph.base.dtypes import Array
-from sdgraph.cli.devices import add_device_arguments, open_device
+from sdgraph.cli.device_choice import add_device_arguments, open_device
 from sdgraph.cli.feeds import add_feed_arguments, read_arrays, sized_inputs
 from sdgraph.cli.models import add_model_arguments, load_model, outputs_of
 from sdgraph.cli.report import Report
