@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import FormatError, LimitError
 from sdgraph.serialization.limits import MAX_HEADER_BYTES, UnsupportedFileError
-from sdgraph.serialization.paths import PathLike, replacing
+from sdgraph.serialization.paths import PathLike, refuse_lfs_pointer, replacing
 
 _NUMPY_DTYPES = {"BOOL", "F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"}
 
@@ -93,7 +93,7 @@ class TensorFile:
 @contextmanager
 def open_tensors(path: Path) -> Iterator[TensorFile]:
     """Open a safetensors file."""
-    path.open("rb").close()  # raises the usual errors, where the library's have no errno
+    refuse_lfs_pointer(path)  # also raises the usual errors, where the library's have no errno
     try:
         handle = safe_open(path, "numpy", backend="pread")  # the default holds two copies
     except SafetensorError as error:

@@ -17,7 +17,7 @@ from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import FormatError
 from sdgraph.serialization.container import widen_bfloat16
 from sdgraph.serialization.limits import UnsupportedFileError
-from sdgraph.serialization.paths import PathLike, replacing
+from sdgraph.serialization.paths import PathLike, refuse_lfs_pointer, replacing
 
 _MAX_HEADER_BYTES = 10_000
 #: How NumPy writes the bfloat16 of `ml_dtypes`, and how JAX reads it back.
@@ -76,6 +76,7 @@ class Archive:
 @contextmanager
 def open_archive(path: Path) -> Iterator[Archive]:
     """Open an `.npz` file."""
+    refuse_lfs_pointer(path)
     with path.open("rb") as file:
         with _blaming("it"):
             archive = zipfile.ZipFile(file)

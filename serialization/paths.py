@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
-from sdgraph.base.errors import ConfigError
+from sdgraph.base.errors import ConfigError, FormatError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -53,3 +53,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
         if error.errno is None:
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    start = b"version https://git-lfs."
+    with path.open("rb") as file:
+        if file.read(len(start)) == start:
+            raise FormatError(
+                f"{path.name} is only a Git LFS pointer; fetch the file with `git lfs pull`"
+            )

@@ -16,7 +16,7 @@ from onnx import ModelProto, SparseTensorProto, TensorProto
 
 from sdgraph.base.dtypes import Array, DType
 from sdgraph.base.errors import FormatError, UnsupportedError
-from sdgraph.serialization.paths import PathLike, as_path
+from sdgraph.serialization.paths import PathLike, as_path, refuse_lfs_pointer
 
 MAX_RANK = 32
 #: The most elements of a sparse tensor, whose file says nothing of the memory that it will take.
@@ -30,6 +30,7 @@ def read_model(source: PathLike | ModelProto) -> tuple[ModelProto, Path | None]:
         model, path = source, None
     else:
         model, path = ModelProto(), as_path(source)
+        refuse_lfs_pointer(path)
         if path.stat().st_size > MAX_PROTOBUF_BYTES:
             raise FormatError(f"{path} is not an ONNX model, which has at most 2 GiB")
         try:
@@ -120,6 +121,7 @@ def _external_bytes(tensor: TensorProto, most: int, model_path: Path | None) -> 
         raise FormatError(f"{what} has no folder to be read from; give the model's path instead")
     try:
         path = _inside_folder(model_path, location)
+        refuse_lfs_pointer(path)
         size, offset = path.stat().st_size, int(entries.get("offset", 0))
         length = int(entries.get("length", min(most, size - offset)))
         if min(offset, length) < 0 or offset + length > size or length > most:

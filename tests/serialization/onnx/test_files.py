@@ -113,3 +113,17 @@ def test_functions_cannot_recurse_nest_or_multiply_without_limit():
 def test_a_mutated_model_gives_a_graph_or_a_clear_error(kind, node_cases, tmp_path):
     fuzzer, count = Fuzzer(tmp_path, node_cases.values()), 400 if kind == "node_test" else 40
     assert 0 < sum(fuzzer.run(kind, seed) for seed in range(count)) < count
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "data", "sdg", "safetensors", "npz"])
+def test_a_git_lfs_pointer_is_named_as_one(g, tmp_path, suffix):
+    model = save_with_data_in(tmp_path, "model.data")
+    path = model.with_suffix(f".{suffix}")
+    path.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{64 * 'a'}\nsize 24\n")
+    with pytest.raises(sd.FormatError, match=f"{path.name} is only a Git LFS pointer"):
+        if suffix in ("onnx", "data"):
+            sd.onnx.load(model)
+        elif suffix == "sdg":
+            sd.load(path)
+        else:
+            sd.load_weights(g, path)
