@@ -55,9 +55,11 @@ def sized_inputs(
     for name in sizes:
         if name not in symbols:
             raise sd.FeedError(f"the model has no size named {name!r}; its sizes are {symbols}")
-    if missing := [name for name in _symbols(used_inputs(graph, outputs)) if name not in sizes]:
+    used = used_inputs(graph, outputs)
+    if missing := [name for name in _symbols(used) if name not in sizes]:
+        shapes = ", ".join(f"{x.name} is {x.shape}" for x in used if _symbols([x]))
         flags = " ".join(f"--size {shlex.quote(f'{name}=N')}" for name in missing)
-        raise sd.FeedError(f"the model has symbolic sizes; give --inputs, or {flags}")
+        raise sd.FeedError(f"the model has symbolic sizes: {shapes}; give --inputs, or {flags}")
     return {
         x: tuple(size if isinstance(size, int) else sizes[str(size)] for size in x.shape)
         for x in graph.placeholders

@@ -166,6 +166,7 @@ def test_names_from_a_model_stay_text(sdgraph):
         ("show model.sdg --import absent", "cannot import absent"),
         ("show model.sdg --import absent.py", "cannot import absent.py"),
         ("plan model.sdg", "--size batch=N\n"),
+        ("plan model.sdg", "x is (batch, "),
         ("plan model.sdg --size bacth=2", "its sizes are ['batch', 'rows']"),
         ("plan model.sdg --output los", "'loss'"),
         ("plan model.sdg --output loss --size batch=2 --size rows=3", "batch = 2, rows = 3"),
