@@ -146,7 +146,8 @@ def _check_limits(
         raise LimitError(
             f"{name} needs {len(tensors)} bindings in one shader, but {device.name} allows "
             f"{device.max_storage_buffers}, each of at most "
-            f"{format_bytes(device.max_binding_bytes)}"
+            f"{format_bytes(device.max_binding_bytes)}. A larger array takes several, so use a "
+            "smaller batch or float16, or compute it in parts"
         )
     invocations = math.prod((*grid, *launch.workgroup_size))
     if not isinstance(launch.workgroups, tuple) and invocations > 1 << 31:

@@ -63,7 +63,9 @@ def test_a_tied_table_trains_as_on_numpy(cramped, rng):
 
 def test_what_needs_too_many_bindings_is_refused(cramped, g):
     x = g.placeholder("x", (9000,))
-    with pytest.raises(sd.LimitError, match=r"18 bindings .* allows 8, each of at most 4 KiB"):
+    with pytest.raises(
+        sd.LimitError, match=r"18 bindings .* allows 8, each of at most 4 KiB.*smaller"
+    ):
         sd.run(x + 1, {x: np.zeros(9000)}, device=cramped)
 
 
