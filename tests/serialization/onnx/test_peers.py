@@ -39,9 +39,8 @@ def test_minilm_matches_onnx_runtime_at_several_sizes_from_one_import(rng):
 
 def test_the_minilm_example_searches_and_learns():
     example = Path(__file__).parents[3] / "examples/minilm.py"
-    output = subprocess.run(
-        [sys.executable, example], capture_output=True, text=True, check=True
-    ).stdout
+    # Its stderr is left to pytest, which shows it if the example fails.
+    output = subprocess.check_output([sys.executable, example], text=True)
     assert "cat? -> A kitten" in output and "bread? -> Knead" in output
     before, after = output.split("after fine-tuning")
     answers = [
