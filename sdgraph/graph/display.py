@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from sdgraph.base.dims import evaluate
 from sdgraph.base.tables import printable, table
+from sdgraph.graph.names import is_generated
 from sdgraph.graph.variable import Variable
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ def _maker(variable: Variable) -> str:
 def _is_scalar_literal(variable: Variable) -> bool:
     node = variable.node
     return bool(
-        node and node.op.literal is not None and not variable.shape and ":" in variable.name
+        node and node.op.literal is not None and not variable.shape and is_generated(variable.name)
     )
 
 

@@ -13,6 +13,12 @@ from sdgraph.graph.variable import Variable
 _scopes: ContextVar[tuple[tuple["Names", str], ...]] = ContextVar("scopes", default=())
 
 
+def is_generated(name: str) -> bool:
+    """Whether it has the form that `Names.generate` gives, and so was not chosen by the user."""
+    _, colon, number = name.rpartition(":")
+    return bool(colon) and number.isdecimal()
+
+
 class Names:
     """Every variable of a graph has exactly one name. A generated one ends in `:` and a number."""
 

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import operator
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,6 +13,7 @@ from sdgraph.base.dtypes import Array, int64
 from sdgraph.base.errors import GraphError, UnsupportedError
 from sdgraph.compiler.program import Program, select
 from sdgraph.compiler.prune import prune
+from sdgraph.graph.names import is_generated
 from sdgraph.graph.operands import graph_of
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import Structure
@@ -27,8 +27,6 @@ from sdgraph.serialization.onnx.writer import Tensor, Writer
 from sdgraph.serialization.onnx.writing import write_model
 from sdgraph.serialization.paths import PathLike, as_path
 
-_GENERATED_NAME = re.compile(r".*:\d+", re.DOTALL)
-
 
 def export_model(outputs: Any, path: PathLike) -> None:
     """See `sd.onnx.save`."""
@@ -37,7 +35,7 @@ def export_model(outputs: Any, path: PathLike) -> None:
     declared = prune(replace(select(variables[0].graph, variables, {}), updates={}))
     # The values in between that have names of their own go through the passes as further outputs.
     inner = dict.fromkeys(x for node in declared.nodes for x in node.inputs if x.node is not None)
-    labelled = [x for x in inner if not _GENERATED_NAME.fullmatch(x.name)]
+    labelled = [x for x in inner if not is_generated(x.name)]
     lowered = lower(replace(declared, outputs=[*variables, *labelled]))
     program = prune(replace(lowered, outputs=lowered.outputs[: len(variables)]))
     require_exporters(program)
