@@ -1,4 +1,4 @@
-"""The `sdgraph` command. It only wraps what a Python program can do with the library."""
+"""The `sdgraph` command. It reaches graphs, plans and devices only by the public interface."""
 
 from sdgraph.cli.command import main
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import sdgraph as sd
 from sdgraph.cli.feeds import read_arrays
-from sdgraph.graph.names import is_generated
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +66,7 @@ def load_model(options: argparse.Namespace, *, trainable: bool = False) -> sd.Gr
 def outputs_of(graph: sd.Graph) -> dict[str, sd.Variable]:
     """The outputs by name. If none is marked, the results that have names, or else the last."""
     results = [y for node in graph.nodes for y in node.outputs]
-    named = [y for y in results if not is_generated(y.name)]
+    named = [y for y in results if not y.name.rpartition(":")[2].isdigit()]
     if not (outputs := graph.outputs or named or results[-1:]):
         raise sd.GraphError("the model computes nothing; name a variable with --output")
     return {y.name: y for y in outputs}
