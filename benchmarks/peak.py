@@ -42,12 +42,13 @@ def measure() -> dict[str, object]:
 
     g = sd.Graph()
     x = g.parameter("x", (_COPIED,))
-    chain = sd.Executor(sd.nn.relu(x * 2 + 1) * x - 3, device=device)
+    (chain,) = sd.Executor(sd.nn.relu(x * 2 + 1) * x - 3, device=device).plan().dispatches
     arithmetic = best(_MULTIPLY_ADD, [device.zeros(_INVOCATIONS)], _INVOCATIONS)
-    copying = best(_COPY, [device.zeros(_COPIED), device.zeros(_COPIED)], _COPIED // 4)
+    arrays = [device.zeros(_COPIED), device.zeros(_COPIED)]
+    copying, chaining = (best(source, arrays, _COPIED // 4) for source in (_COPY, chain.wgsl))
     return {
         "adapter": device.name,
         "flops": 2 * _INVOCATIONS * _ROUNDS * _CHAINS / arithmetic,
         "bandwidth": 8 * _COPIED / copying,
-        "chain": 8 * _COPIED / min(chain.profile().seconds for _ in range(3)),
+        "chain": 8 * _COPIED / chaining,
     }

@@ -40,10 +40,8 @@ def run(
             subprocess.run(command, check=True, timeout=_TIME_LIMIT, **options)
         except subprocess.SubprocessError as error:
             reason = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[-1]
-            if engine == "ours":
-                raise SystemExit(f"sdgraph failed on {workload}: {reason}") from None
-            print(f"{engine} failed on {workload}: {reason}", file=sys.stderr)
-            return None
+            advice = "" if engine == "ours" else "\n--engines can leave it out"
+            raise SystemExit(f"{engine} failed on {workload}: {reason}{advice}") from None
         if not Path(folder, "report.json").exists():
             return None
         results = list(np.load(Path(folder, "results.npz")).values())

@@ -7,7 +7,7 @@ import onnxruntime
 import onnxruntime_ep_webgpu as webgpu
 from onnx import helper, numpy_helper
 
-from benchmarks.engines import Engine, channels_first, channels_last, filters_first
+from benchmarks.engines import Engine, filters_first
 from benchmarks.workloads import Arrays
 
 os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
@@ -39,14 +39,14 @@ def matmul(weights: Arrays, inputs: Arrays) -> Engine:
 
 
 def conv(weights: Arrays, inputs: Arrays) -> Engine:
+    """The provider works in NHWC, so its own transposes cancel against these two."""
     nodes = [
-        helper.make_node("Conv", ["x", "w", "b"], ["z"], pads=[1, 1, 1, 1]),
-        helper.make_node("Relu", ["z"], ["y"]),
+        helper.make_node("Transpose", ["x"], ["first"], perm=[0, 3, 1, 2]),
+        helper.make_node("Conv", ["first", "w", "b"], ["summed"], pads=[1, 1, 1, 1]),
+        helper.make_node("Relu", ["summed"], ["rectified"]),
+        helper.make_node("Transpose", ["rectified"], ["y"], perm=[0, 2, 3, 1]),
     ]
-    engine = _model(
-        nodes, weights | {"w": filters_first(weights["w"])}, channels_first(inputs["x"])
-    )
-    return Engine(engine.call, lambda results: [channels_last(results[0])])
+    return _model(nodes, weights | {"w": filters_first(weights["w"])}, inputs["x"])
 
 
 def layer_norm(weights: Arrays, inputs: Arrays) -> Engine:

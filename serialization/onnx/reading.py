@@ -34,7 +34,8 @@ def read_model(source: PathLike | ModelProto) -> tuple[ModelProto, Path | None]:
         if path.stat().st_size > MAX_PROTOBUF_BYTES:
             raise FormatError(f"{path} is not an ONNX model, which has at most 2 GiB")
         try:
-            model.ParseFromString(np.fromfile(path, np.uint8).data)  # NumPy asks for huge pages
+            content = np.fromfile(path, np.uint8)  # NumPy asks for huge pages, which fill faster
+            model.ParseFromString(content.data)  # type: ignore[arg-type]
         except DecodeError as error:
             raise FormatError(f"{path} is damaged, or is not an ONNX model: {error}") from None
     if not model.graph.output or not model.opset_import:
