@@ -51,6 +51,33 @@ def transpose(x: Variable, *, perm: Sequence[int] | None) -> Variable:
     return x.T if perm is None else ops.permute_dims(x, perm)
 
 
+@converts("DepthToSpace")
+def depth_to_space(x: Variable, *, blocksize: int, mode: str = "DCR") -> Variable:
+    """The mode orders a channel's index: the place in the block first (DCR), or last (CRD)."""
+    batch, channels, height, width = x.shape
+    block, depth = (blocksize, blocksize), channels // blocksize**2
+    split, order = option(
+        {
+            "DCR": ((*block, depth), (0, 3, 4, 1, 5, 2)),
+            "CRD": ((depth, *block), (0, 1, 4, 2, 5, 3)),
+        },
+        mode,
+    )
+    blocks = ops.permute_dims(ops.reshape(x, (batch, *split, height, width)), order)
+    return ops.reshape(blocks, (batch, depth, height * blocksize, width * blocksize))
+
+
+@converts("SpaceToDepth")
+def space_to_depth(x: Variable, *, blocksize: int, mode: str = "DCR") -> Variable:
+    batch, depth, height, width = x.shape
+    rows, columns = height // blocksize, width // blocksize
+    order = option({"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}, mode)
+    blocks = ops.reshape(x, (batch, depth, rows, blocksize, columns, blocksize))
+    return ops.reshape(
+        ops.permute_dims(blocks, order), (batch, depth * blocksize**2, rows, columns)
+    )
+
+
 @converts("Expand", moves=FIRST)
 def expand(x: Variable, shape: SizeList) -> Variable:
     return ops.broadcast_to(x, broadcast_shapes(tuple(shape), x.shape))

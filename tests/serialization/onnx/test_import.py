@@ -247,3 +247,26 @@ def test_an_extreme_over_an_axis_that_turns_out_empty():
         low = ReduceMin(x, a)
     }"""
     assert_matches_reference(parse(text, a=[0]), {"x": floats(0, 2)}, {"x": floats(3, 2)})
+
+
+@pytest.mark.parametrize(
+    ("opset", "node"),
+    [
+        (9, "DepthToSpace<blocksize = 2>"),
+        (20, 'DepthToSpace<blocksize = 2, mode = "CRD">'),
+        (13, "SpaceToDepth<blocksize = 2>"),
+        (9, "Shrink<bias = 0.25>"),
+        (10, "ThresholdedRelu"),
+    ],
+)
+def test_ops_that_got_their_function_body_in_a_later_opset(opset, node):
+    model = parse(f"(float[n, 12, h, w] x) => (float[] y) {{ y = {node}(x) }}", opset)
+    assert_matches_reference(model, {"x": floats(2, 12, 4, 6)}, {"x": floats(1, 12, 2, 2)})
+
+
+@pytest.mark.parametrize("op", ["DepthToSpace", "SpaceToDepth"])
+@pytest.mark.parametrize(("blocksize", "axes"), [(0, "4, 4"), (-2, "4, 4"), (3, "4, 4"), (2, "4")])
+def test_blocks_that_do_not_fit_are_refused(op, blocksize, axes):
+    text = f"(float[1, 4, {axes}] x) => (float[] y) {{ y = {op}<blocksize = {blocksize}>(x) }}"
+    with pytest.raises(sd.FormatError, match=op):
+        sd.onnx.load(parse(text))
