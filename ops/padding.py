@@ -60,7 +60,7 @@ class Pad(Op):
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         if self.config.mode != "constant":
             return pull_through(self.expand, inputs, cotangents)
-        # Not through the expansion, which no longer reads a fill that is a literal.
+        # Not through the expansion, which puts a literal fill in a config, out of reach.
         x, spread = inputs[0], Spread(self._placement(inputs[0]))
         by_fill = reductions.sum(where(spread.covered(x), 0, cotangents[0]))
         return [*spread.gradient([x], outputs, cotangents), by_fill]

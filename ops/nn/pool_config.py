@@ -1,5 +1,6 @@
 """The configs of the pools. Each gives its windows as one `Band` for each spatial axis."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from sdgraph.base.dims import Size
@@ -18,12 +19,12 @@ from sdgraph.ops.nn.windows import Window, place_window
 OutputSize = int | tuple[int | None, ...]
 
 
-class PoolingConfig(ImageConfig):
+class PoolingConfig(ImageConfig, ABC):
     """What a pool needs of its config."""
 
+    @abstractmethod
     def bands(self, pixels: Shape) -> list[Band]:
         """The windows on an image of these spatial sizes."""
-        raise NotImplementedError
 
     def counted(self, pixels: Shape) -> list[Band]:
         """The windows whose sizes a mean divides by."""

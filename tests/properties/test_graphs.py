@@ -30,7 +30,7 @@ def test_the_numpy_device_is_right_and_a_plan_fits_the_default_limits(recipe, sc
 
 
 @pytest.mark.kernels
-@examples(quick=14, long=2000)
+@examples(quick=14, long=5000)
 @given(any_recipe, variants)
 def test_shaders_are_right_in_every_variant(recipe, variant):
     variant.check(Sample(recipe))
