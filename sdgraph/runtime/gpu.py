@@ -7,11 +7,12 @@ objects to `release`.
 
 from __future__ import annotations
 
+import atexit
 import os
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -87,6 +88,7 @@ class Gpu:
         self._pipelines: dict[tuple[str, tuple[Access, ...]], Pipeline] = {}
         self._layouts: dict[tuple[Access, ...], tuple[Any, Any]] = {}
         self._staging: Handle | None = None
+        atexit.register(self._finish_work)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -193,6 +195,11 @@ class Gpu:
         from wgpu.backends.wgpu_native._ffi import lib
 
         return float(lib.wgpuQueueGetTimestampPeriod(self.raw.queue._internal)) * 1e-9
+
+    def _finish_work(self) -> None:
+        """Wait for all that was submitted. Mesa crashes if the process exits under its threads."""
+        with suppress(Exception), self.locked():  # a forked, lost or destroyed device cannot wait
+            self.raw.queue.on_submitted_work_done_sync()
 
     def _layout(self, accesses: tuple[Access, ...]) -> tuple[Any, Any]:
         # Spelled out, because an automatic layout drops the bindings that a shader never uses.

@@ -79,7 +79,17 @@ except sd.DeviceError as error:
 
 @pytest.mark.kernels
 def test_exit_is_quiet_with_work_in_flight():
-    code = "w = sd.Graph().parameter('w', (256, 256)); kept = sd.Executor(w @ w).run(fetch=False)"
+    code = """
+w = sd.Graph().parameter("w", (256, 256))
+kept = sd.Executor(sd.grad(sd.sum(sd.tanh(w @ w @ w) @ w), w)).run(fetch=False)
+"""
+    # Without its cache, the driver is still compiling when the program ends.
+    assert run_python(code, MESA_SHADER_CACHE_DISABLE="true").stderr == ""
+
+
+@pytest.mark.kernels
+def test_exit_is_quiet_after_a_device_is_destroyed():
+    code = "sd.run(sd.Graph().parameter('w', (4,)) * 2); sd.Device().gpu.raw.destroy()"
     assert run_python(code).stderr == ""
 
 
