@@ -23,6 +23,11 @@ from sdgraph.kernels.scalars import Expr, wrap
 from sdgraph.kernels.tiling import DEPTH, Problem, Tiling, choose_tiling, other_tilings, split
 from sdgraph.kernels.values import Result, Tensor, Value
 
+#: A tall register tile is multiplied this many rows at a time, each group under its own `if`. That
+#: skips rows past the edge. It also pays where there are none: in one long block, LLVM interleaves
+#: all the sums, and spills each of them several times.
+_GUARDED_ROWS = 8
+
 define("""
     // sum + b * a, as fused multiply-adds.
     fn accumulate(sum: vec4<f32>, a: vec4<f32>, b: mat4x4<f32>) -> vec4<f32> {
@@ -142,7 +147,12 @@ class _Printer:
                 for block in range(tiling.rows // 4):
                     code.line(f"let a{block} = left(batch, tile_row / 4 + {block}, step);")
                 rows = [f"a{n // 4}[{n % 4}]" for n in range(tiling.rows)]
-            self._accumulate(rows)
+            if tiling.rows <= _GUARDED_ROWS:
+                self._accumulate(rows)
+                return
+            for first in range(0, tiling.rows, _GUARDED_ROWS):
+                with code.block(f"if (tile_row + {first} < {code.index(self.rows)})"):
+                    self._accumulate(rows[first : first + _GUARDED_ROWS], first)
 
     def _multiply_staged(self) -> None:
         code, tiling = self.code, self.tiling
@@ -183,10 +193,10 @@ class _Printer:
                 self._accumulate([f"left_tile[step][own_row + {n}]" for n in range(tiling.rows)])
             code.line("workgroupBarrier();")
 
-    def _accumulate(self, rows: list[str]) -> None:
-        for number, (row, sums) in enumerate(zip(rows, self.sums, strict=True)):
+    def _accumulate(self, rows: list[str], first: int = 0) -> None:
+        for number, row in enumerate(rows, first):
             self.code.line(f"let row{number} = {row};")
-            for block, name in enumerate(sums):
+            for block, name in enumerate(self.sums[number]):
                 self.code.line(f"{name} = accumulate({name}, row{number}, b{block});")
 
     def _store_tile(self, matrix: Size) -> None:
