@@ -113,6 +113,13 @@ class Code:
         with self.block(f"for (var {name} = {start}; {name} < {stop}; {name} += {step})", name):
             yield counter(name, extent)
 
+    def hidden(self, stop: str) -> str:
+        """`stop`, plus a zero that only `main` has, so that the driver cannot unroll a loop to it.
+
+        On a software adapter, an unrolled loop is no faster, and takes ten times as long to build.
+        """
+        return f"{stop} + i32(workgroup_id.z)"
+
     def line(self, text: str) -> None:
         """Print statements as they are.
 

@@ -18,6 +18,8 @@ from sdgraph.kernels.rules import BUSY, power_of_two, typical_sizes, vector_widt
 
 #: Rows up to this long are printed with no loop, which turns their index arithmetic to constants.
 _UNROLLED_LENGTH = 25
+#: Mesa unrolls loops of up to this many steps. Longer ones run faster for knowing their count.
+_DRIVER_UNROLLS = 32
 #: The most elements that are printed for one step, or for all of an unrolled row.
 _MAX_PRINTED = 300
 #: The most steps that an invocation adds to one total. It also bounds the rounding error.
@@ -53,6 +55,7 @@ class RowSchedule:
         along: the elements of a row that an invocation takes in one step.
         across: the neighbouring rows that it works on at once.
         blocks: the sets of `across` rows that it works on at once, one last axis apart.
+        unrolled, rolled: whether a row is printed with no loop, or with one that must stay a loop.
         parts: the pieces of each row, which go to different teams.
     """
 
@@ -62,6 +65,7 @@ class RowSchedule:
     across: int = 1
     blocks: int = 1
     unrolled: bool = False
+    rolled: bool = False
     parts: int = 1
 
 
@@ -80,7 +84,8 @@ def choose_row_schedule(device: DeviceInfo, problem: RowProblem, sizes: Sizes) -
     else:
         schedule = replace(schedule, across=vector_width(rows))
     parts = 1 if unrolled else _parts(device, problem, schedule, sizes)
-    return replace(schedule, parts=parts)
+    short = isinstance(length, int) and length <= _DRIVER_UNROLLS * schedule.along
+    return replace(schedule, rolled=short and not (gpu or unrolled), parts=parts)
 
 
 def _team(problem: RowProblem, along: int, sizes: Sizes) -> int:

@@ -217,6 +217,8 @@ class _Printer:
         start, stop = code.index(self.part * share), code.index(steps)
         if self.partials:
             stop = f"min({code.index((self.part + 1) * share)}, {stop})"
+        elif schedule.rolled:
+            stop = code.hidden(stop)
         start += " + member" if schedule.team > 1 else ""
         with code.loop("column", steps, start, stop, schedule.team) as column:
             step(column * schedule.along)

@@ -42,6 +42,7 @@ class Tiling:
         team_rows, team_columns: the invocations that share the loads of one tile.
         sharing: how they share: `"none"`, by `"subgroup"` broadcast, or in `"workgroup"` memory.
         parts: the pieces of the reduced axis, which a second dispatch adds up.
+        rolled: whether the driver is kept from unrolling short loops.
     """
 
     workgroup_size: int
@@ -51,6 +52,7 @@ class Tiling:
     team_columns: int = 1
     sharing: str = "none"
     parts: int = 1
+    rolled: bool = False
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -118,7 +120,8 @@ def _fits(tiling: Tiling, device: DeviceInfo) -> bool:
 def _for_cpu(device: DeviceInfo, problem: Problem) -> Tiling:
     best = _register_tilings(device, problem)[0]
     small = math.prod(problem) < _SMALL_WORK
-    return Tiling(best.workgroup_size, 1 if problem.rows == 1 else 4, 4) if small else best
+    plain = Tiling(best.workgroup_size, 1 if problem.rows == 1 else 4, 4, rolled=True)
+    return plain if small else best
 
 
 def _register_tilings(device: DeviceInfo, problem: Problem) -> list[Tiling]:
@@ -136,4 +139,4 @@ def _register_tilings(device: DeviceInfo, problem: Problem) -> list[Tiling]:
         step = tiling.rows * tiling.columns + loads * _LOAD_COST + broadcasts * _BROADCAST_COST
         return step * tiling.invocations(problem)
 
-    return sorted(candidates, key=cost)
+    return [replace(tiling, rolled=True) for tiling in sorted(candidates, key=cost)]
