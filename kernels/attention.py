@@ -9,7 +9,7 @@ make the same probabilities again.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -161,8 +161,7 @@ class _Printer:
                 # A spare row repeats the last one's work, since its invocation shares in the loads.
                 code.line(f"let row{n} = min(own_row + {n}, {code.index(self.owned - 1)});")
                 for name in owned_operands:
-                    for block in range(kernel.blocks(name)):
-                        code.line(f"let {name}{n}_{block} = load_{name}(item, row{n}, {block});")
+                    self._load_own(name, n)
                 code.line("\n".join(f"var {name} = vec4(0.0f);" for name in sums))
                 if kernel.target == "output":
                     code.variable(f"peak{n}", code.constant(np.finfo(float32).min, float32))
@@ -178,6 +177,18 @@ class _Printer:
             part="" if kernel.target == "output" else f"{kernel.target} gradient",
             work=2 * share * height * self.visited * width,
         )
+
+    def _load_own(self, name: str, n: int) -> None:
+        """Print `<name><n>_<block>`. A loop has the driver compile one load, and not them all."""
+        code, blocks, row = self.code, self.kernel.blocks(name), f"{name}{n}"
+        code.line(f"var {row}: array<vec4<f32>, {blocks}>;")
+        with self._blocks(blocks):
+            code.line(f"{row}[block] = load_{name}(item, row{n}, block);")
+        code.line("\n".join(f"let {row}_{block} = {row}[{block}];" for block in range(blocks)))
+
+    def _blocks(self, count: int) -> AbstractContextManager[Size]:
+        stop = self.code.hidden(str(count)) if self.tiling.rolled else None
+        return self.code.loop("block", count, stop=stop)
 
     @contextmanager
     def _visiting(self, height: int) -> Iterator[Size]:
@@ -302,8 +313,9 @@ class _Printer:
             with code.block("if (first_block == 0)"):
                 address = flatten((self.item, self.rows[n], 0), (self.items, self.owned, 2))
                 code.store(kernel.outputs[1], address, [f"peak{n}", "inverse"])
-        for block, name in enumerate(self.sums[n]):
-            code.line(f"store(item, row{n}, first_block + {block}, {name} * {gain});")
+        code.line(f"var sums = array({', '.join(self.sums[n])});")
+        with self._blocks(len(self.sums[n])):
+            code.line(f"store(item, row{n}, first_block + block, sums[block] * {gain});")
 
     def _load_hook(self, name: str) -> None:
         """Print the loader of a block. Past the width, blocks repeat the last, and lanes are 0."""

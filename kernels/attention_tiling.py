@@ -55,6 +55,7 @@ class SweepTiling:
         sharing: how the invocations share the loads of a visited row.
         span: the lanes of a subgroup, or the rows that are staged at a time.
         dispatches: the parts into which the workgroups are divided.
+        rolled: whether the driver is kept from unrolling short loops.
     """
 
     workgroup_size: int
@@ -63,6 +64,7 @@ class SweepTiling:
     sharing: Literal["none", "subgroup", "workgroup"] = "none"
     span: int = 1
     dispatches: int = 1
+    rolled: bool = False
 
 
 def choose_tiling(device: DeviceInfo, actual: Extents, static: bool) -> SweepTiling:
@@ -84,7 +86,7 @@ def choose_tiling(device: DeviceInfo, actual: Extents, static: bool) -> SweepTil
     _require_few_iterations(actual, size, span if sharing == "workgroup" else 0)
     workgroups = actual.items * strips * -(-actual.owned // (size * rows))
     dispatches = min(-(-actual.work // _DISPATCH_WORK), workgroups // _BUSY_WORKGROUPS)
-    return SweepTiling(size, rows, strips, sharing, span, max(dispatches, 1))
+    return SweepTiling(size, rows, strips, sharing, span, max(dispatches, 1), rolled=not gpu)
 
 
 def _require_few_iterations(actual: Extents, workgroup_size: int, staged: int) -> None:
