@@ -2,49 +2,52 @@
 
 import argparse
 import statistics
-from typing import Any
+import sys
 
 import numpy as np
 
+import sdgraph as sd
 from benchmarks import peak
-from benchmarks.worker import run
+from benchmarks.worker import Report, race
 from benchmarks.workloads import MAIN, WORKLOADS
 
 PEERS = ("tinygrad", "onnxruntime")
 ENGINES = ("ours", *PEERS, "pytorch")
+_HEADER = (
+    "| workload | sdgraph, ms | tinygrad | ONNX Runtime | PyTorch CPU | lead | target "
+    "| first call, s: ours / peer's | dispatches | share of peak |\n" + "|---" * 10 + "|"
+)
 
-Reports = dict[str, dict[str, Any]]
+Reports = dict[str, Report]
 
 
 def check_agreement(workload: str, reports: Reports) -> None:
     """Stop unless every engine gave our numbers."""
-    ours = reports["ours"]["results"]
+    ours = reports["ours"].results
     for engine, report in reports.items():
-        for expected, found in zip(ours, report.pop("results"), strict=True):
+        for expected, found in zip(ours, report.results, strict=True):
             if not np.abs(found - expected).max() <= 1e-3 * np.abs(expected).max():
                 raise SystemExit(f"{engine} and sdgraph disagree on {workload}")
 
 
-def lead(reports: Reports, time: str = "median") -> float | None:
-    """Our speed over that of the faster WebGPU peer."""
+def faster_peer(reports: Reports) -> Report | None:
+    """The report of the WebGPU peer whose warm calls are faster, if any ran."""
     peers = [reports[peer] for peer in PEERS if peer in reports]
-    faster = min(peers, key=lambda report: report["median"], default=None)
-    return faster and faster[time] / reports["ours"][time]
+    return min(peers, key=lambda report: report.median, default=None)
 
 
-def row(name: str, reports: Reports, limits: dict[str, Any]) -> str:
+def row(name: str, reports: Reports, best: peak.Peak) -> str:
     """A line of the table."""
-    workload, ours, ratio = WORKLOADS[name], reports["ours"], lead(reports)
-    share = workload.flops / limits["flops"] + workload.moved / limits["bandwidth"]
+    workload, ours, peer = WORKLOADS[name], reports["ours"], faster_peer(reports)
+    share = workload.flops / best.flops + workload.moved / best.bandwidth
     cells = [
         name,
-        *(f"{reports[e]['median'] * 1e3:.4g}" if e in reports else "" for e in ENGINES),
-        f"{ratio:.1f}x" if ratio else "",
+        *(f"{reports[e].median * 1e3:.4g}" if e in reports else "" for e in ENGINES),
+        f"{peer.median / ours.median:.1f}x" if peer else "",
         f"{workload.target:g}x" if workload.target else "",
-        f"{ours['first']:.2f}"
-        + (f" / {ours['first'] * lead(reports, 'first'):.2f}" if ratio else ""),
-        str(ours["dispatches"]),
-        f"{share / ours['kernels']:.0%}" if share else "",
+        f"{ours.first:.2f}" + (f" / {peer.first:.2f}" if peer else ""),
+        str(ours.dispatches),
+        f"{share / ours.kernels:.0%}" if share else "",
     ]
     return "| " + " | ".join(cells) + " |"
 
@@ -76,30 +79,26 @@ def main() -> None:
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
 
-    limits = peak.measure()
-    print(f"{limits['adapter']}: {limits['flops'] / 1e9:.0f} GFLOP/s of multiply-adds, ", end="")
-    print(f"{limits['bandwidth'] / 1e9:.1f} GB/s copying, ", end="")
-    print(f"{limits['chain'] / limits['bandwidth']:.0%} of that in a fused elementwise chain\n")
-    print(
-        "| workload | sdgraph, ms | tinygrad | ONNX Runtime | PyTorch CPU | lead | target ", end=""
-    )
-    print("| first call, s: ours / peer's | dispatches | share of peak |\n" + "|---" * 10 + "|")
-    leads = {}
+    peaks, table, leads = [], {}, {}
     for name in arguments.workloads or WORKLOADS:
-        found = {
-            engine: run(engine, name, cold=arguments.cold)
-            for engine in ("ours", *arguments.engines)
-        }
-        reports = {engine: report for engine, report in found.items() if report}
+        print(f"timing {name}", file=sys.stderr)
+        peaks.append(peak.measure())
+        table[name] = reports = race(name, ["ours", *arguments.engines], cold=arguments.cold)
         check_agreement(name, reports)
-        print(row(name, reports, limits), flush=True)
-        if ratio := lead(reports):
-            leads[name] = ratio
+        if peer := faster_peer(reports):
+            leads[name] = peer.median / reports["ours"].median
+
+    # The best of the whole run, since a peak taken at a busy moment would flatter every share.
+    adapter, best = sd.Device("wgpu").name, peak.Peak(*map(max, zip(*peaks, strict=True)))
+    print(f"\n{adapter}: {best.flops / 1e9:.0f} GFLOP/s of multiply-adds, ", end="")
+    print(f"{best.bandwidth / 1e9:.1f} GB/s copying, ", end="")
+    print(f"{best.chain / best.bandwidth:.0%} of that in a fused elementwise chain\n")
+    print(_HEADER, *(row(name, reports, best) for name, reports in table.items()), sep="\n")
     if set(MAIN) <= set(leads):
         mean = statistics.geometric_mean(leads[name] for name in MAIN)
         print(f"\nGeometric mean of the first {len(MAIN)} leads: {mean:.1f}x")
     if arguments.chart:
-        chart(leads, limits["adapter"], arguments.chart)
+        chart(leads, adapter, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import argparse
 
 import sdgraph as sd
-from benchmarks.worker import run
+from benchmarks.worker import race
 from benchmarks.workloads import WORKLOADS
 
 
@@ -17,7 +17,8 @@ def main() -> None:
     print(f"{device.name}\n\n| workload | {default}, ms | {other}, ms | the default's lead |")
     print("|---" * 4 + "|")
     for name in names:
-        first, second = (run("ours", name, schedule=each)["median"] for each in (default, other))
+        reports = race(name, [f"ours:{default}", f"ours:{other}"])
+        first, second = (report.median for report in reports.values())
         print(
             f"| {name} | {first * 1e3:.4g} | {second * 1e3:.4g} | {second / first:.1f}x |",
             flush=True,

@@ -1,6 +1,7 @@
 """The adapter's own limits, from two hand-written shaders: multiply-adds, and a copy."""
 
 import time
+from typing import NamedTuple
 
 import sdgraph as sd
 
@@ -24,8 +25,16 @@ _COPY = """
 fn main(@builtin(global_invocation_id) id: vec3<u32>) { copy[id.x] = source[id.x]; }"""
 
 
-def measure() -> dict[str, object]:
-    """The adapter's name, its FLOP/s and bytes/s, and the bytes/s of a fused elementwise chain."""
+class Peak(NamedTuple):
+    """An adapter's FLOP/s and bytes/s, and the bytes/s of a fused elementwise chain on it."""
+
+    flops: float
+    bandwidth: float
+    chain: float
+
+
+def measure() -> Peak:
+    """The best of a few runs of each shader."""
     device = sd.Device("wgpu")
     marker = device.zeros(1)
 
@@ -46,9 +55,5 @@ def measure() -> dict[str, object]:
     arithmetic = best(_MULTIPLY_ADD, [device.zeros(_INVOCATIONS)], _INVOCATIONS)
     arrays = [device.zeros(_COPIED), device.zeros(_COPIED)]
     copying, chaining = (best(source, arrays, _COPIED // 4) for source in (_COPY, chain.wgsl))
-    return {
-        "adapter": device.name,
-        "flops": 2 * _INVOCATIONS * _ROUNDS * _CHAINS / arithmetic,
-        "bandwidth": 8 * _COPIED / copying,
-        "chain": 8 * _COPIED / chaining,
-    }
+    flops = 2 * _INVOCATIONS * _ROUNDS * _CHAINS
+    return Peak(flops / arithmetic, 8 * _COPIED / copying, 8 * _COPIED / chaining)

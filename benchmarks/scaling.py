@@ -1,6 +1,7 @@
 """Shows what ten times the work costs: in rows of a batch, and in nodes of a graph."""
 
 import gc
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -10,20 +11,20 @@ import numpy as np
 
 import sdgraph as sd
 from benchmarks.engines import ours
-from benchmarks.worker import median_seconds
+from benchmarks.worker import time_calls
 from benchmarks.workloads import WORKLOADS
 
 _BATCHED = ("matmul", "conv", "layer_norm", "depthwise_grad", "mlp_step", "cnn_step")
 
 
-def step_seconds(name: str, times: int) -> float:
-    """The time of a workload whose batch is repeated `times` over."""
+def step_seconds(name: str) -> list[float]:
+    """The median times of a workload, and of ten times its batch. The two take turns."""
     workload = WORKLOADS[name]
     weights, inputs = workload.make()
-    repeated = {key: np.concatenate([rows] * times) for key, rows in inputs.items()}
-    engine = getattr(ours, workload.kind)(weights, repeated)
-    engine.call()
-    return median_seconds(engine.call)
+    repeated = {key: np.concatenate([rows] * 10) for key, rows in inputs.items()}
+    calls = [getattr(ours, workload.kind)(weights, batch).call for batch in (inputs, repeated)]
+    _, *rounds = ([time_calls(call) for call in calls] for _ in range(9))  # the first warms up
+    return [statistics.median(np.concatenate(turns)) for turns in zip(*rounds, strict=True)]
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -76,7 +77,7 @@ def main() -> None:
 
     print("| what | ms | ten times as much, ms | ratio |\n" + "|---" * 4 + "|")
     for name in _BATCHED:
-        row(f"the batch of {name}", step_seconds(name, 1), step_seconds(name, 10))
+        row(f"the batch of {name}", *step_seconds(name))
     row("planning 100 layers", planning_seconds(100), planning_seconds(1000))
     times = zip(file_seconds(20_000), file_seconds(200_000), strict=True)
     for verb, pair in zip(("building", "saving", "loading"), times, strict=True):

@@ -1,84 +1,124 @@
-"""Times one workload on one engine, in a process of its own."""
+"""Times one workload on several engines, each in a process of its own.
 
+The engines take turns, in short rounds, and only one runs at a time. A machine's speed drifts with
+its temperature and its other tenants, and so the drift falls on all of them alike.
+"""
+
+import faulthandler
 import importlib
-import json
+import multiprocessing
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from benchmarks.engines import Engine
 from benchmarks.workloads import WORKLOADS
 
 #: The calls whose results are compared. In a training step, each depends on the updates before it.
 _CHECKED_CALLS = 4
-_SECONDS, _LEAST_CALLS, _MOST_CALLS = 1.5, 5, 300
-_TIME_LIMIT = 600
+_ROUNDS, _SECONDS_PER_TURN = 12, 0.25
+_TIME_LIMIT = 900
+
+#: In a worker's process, what it runs.
+_engine: Engine
 
 
-def run(
-    engine: str, workload: str, *, cold: bool = False, schedule: str = ""
-) -> dict[str, Any] | None:
-    """One engine's report on one workload, or None if it has no such workload.
+@dataclass
+class Report:
+    """What one engine did. Times are in seconds.
 
-    `cold` empties the shader caches, and `schedule` forces a family on sdgraph.
+    Attributes:
+        first: the time of the first call, building and compiling included.
+        results: those of the first and the last checked call.
+        dispatches, kernels: for sdgraph, their number, and the least time that the device took.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {"BENCHMARK_SCHEDULE": schedule}
-        if cold:
-            hub = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
-            settings |= {"XDG_CACHE_HOME": folder, "HF_HOME": hub}
-        command = [sys.executable, "-m", "benchmarks.worker", engine, workload, folder]
-        options = {"capture_output": True, "text": True, "env": os.environ | settings}
-        try:
-            subprocess.run(command, check=True, timeout=_TIME_LIMIT, **options)
-        except subprocess.SubprocessError as error:
-            reason = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[-1]
-            advice = "" if engine == "ours" else "\n--engines can leave it out"
-            raise SystemExit(f"{engine} failed on {workload}: {reason}{advice}") from None
-        if not Path(folder, "report.json").exists():
-            return None
-        results = list(np.load(Path(folder, "results.npz")).values())
-        return json.loads(Path(folder, "report.json").read_text()) | {"results": results}
+
+    first: float
+    results: list[Any]
+    times: list[float] = field(default_factory=list)
+    dispatches: int = 0
+    kernels: float = float("inf")
+
+    @property
+    def median(self) -> float:
+        """The time of a warm call."""
+        return statistics.median(self.times)
 
 
-def median_seconds(call: Callable[[], object]) -> float:
-    """The median time of a call that is already warm."""
+def race(workload: str, engines: list[str], *, cold: bool = False) -> dict[str, Report]:
+    """The reports of those engines that have the workload.
+
+    `"ours:gpu"` forces a family of schedules on sdgraph. `cold` starts with empty shader caches.
+    """
+    with ExitStack() as stack:
+        workers = {name: _Worker(name, stack, cold) for name in engines}
+        started = {name: worker.call(_start, name, workload) for name, worker in workers.items()}
+        reports = {name: report for name, report in started.items() if report}
+        for _ in range(_ROUNDS):
+            for name, report in reports.items():
+                times, report.dispatches, kernels = workers[name].call(_take_turn)
+                report.times += times
+                report.kernels = min(report.kernels, kernels)
+        return reports
+
+
+def time_calls(call: Callable[[], object]) -> list[float]:
+    """The times of one turn's calls, of which there is at least one."""
     times: list[float] = []
-    while len(times) < _LEAST_CALLS or (sum(times) < _SECONDS and len(times) < _MOST_CALLS):
+    while sum(times) < _SECONDS_PER_TURN:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return times
 
 
-def main(engine_name: str, workload_name: str, folder: str) -> None:
-    """The child's side of `run`, which leaves its report in `folder`."""
-    workload = WORKLOADS[workload_name]
-    build = getattr(
-        importlib.import_module(f"benchmarks.engines.{engine_name}"), workload.kind, None
-    )
+class _Worker:
+    """A process, which ends with `stack`."""
+
+    def __init__(self, name: str, stack: ExitStack, cold: bool) -> None:
+        self.name, settings = name, {"BENCHMARK_SCHEDULE": name.partition(":")[2]}
+        if cold:
+            hub = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+            cache = stack.enter_context(tempfile.TemporaryDirectory())
+            settings |= {"XDG_CACHE_HOME": cache, "HF_HOME": hub}
+        pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up, (settings,))
+        self._pool = stack.enter_context(pool)
+
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return self._pool.submit(function, *arguments).result()
+        except Exception as error:
+            advice = "" if self.name.startswith("ours") else "\n--engines can leave it out"
+            raise SystemExit(f"{self.name} failed: {error!r}{advice}") from None
+
+
+def _set_up(settings: Mapping[str, str]) -> None:
+    os.environ.update(settings)
+    faulthandler.dump_traceback_later(_TIME_LIMIT, exit=True)
+
+
+def _start(name: str, workload: str) -> Report | None:
+    global _engine
+    module = importlib.import_module(f"benchmarks.engines.{name.partition(':')[0]}")
+    build = getattr(module, WORKLOADS[workload].kind, None)
     if build is None:
-        return
-    weights, inputs = workload.make()
+        return None
+    weights, inputs = WORKLOADS[workload].make()
     start = time.perf_counter()
-    engine = build(weights, inputs)
-    results = engine.to_common(engine.call())
-    report = {"first": time.perf_counter() - start}
+    _engine = build(weights, inputs)
+    results = _engine.to_common(_engine.call())
+    first = time.perf_counter() - start
     for _ in range(_CHECKED_CALLS - 1):
-        later = engine.to_common(engine.call())
-    np.savez(Path(folder, "results.npz"), *results, *later)
-    report["median"] = median_seconds(engine.call)
-    if engine.inspect:
-        report["dispatches"], report["kernels"] = engine.inspect()
-    Path(folder, "report.json").write_text(json.dumps(report))
+        later = _engine.to_common(_engine.call())
+    return Report(first, [*results, *later])
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def _take_turn() -> tuple[list[float], int, float]:
+    return time_calls(_engine.call), *(_engine.inspect() if _engine.inspect else (0, 0.0))
