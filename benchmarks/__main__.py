@@ -54,6 +54,7 @@ def row(name: str, reports: Reports, best: peak.Peak) -> str:
 
 def chart(leads: dict[str, float], adapter: str, path: str) -> None:
     """Draw each workload's lead, with a mark at its target."""
+    import matplotlib
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 0.3 * len(leads) + 1.2), layout="constrained")
@@ -66,7 +67,8 @@ def chart(leads: dict[str, float], adapter: str, path: str) -> None:
     axes.set_title(adapter, fontsize=9)
     axes.invert_yaxis()
     axes.legend()
-    figure.savefig(path)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
 
 
 def main() -> None:

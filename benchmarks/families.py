@@ -17,7 +17,7 @@ def main() -> None:
     print(f"{device.name}\n\n| workload | {default}, ms | {other}, ms | the default's lead |")
     print("|---" * 4 + "|")
     for name in names:
-        reports = race(name, [f"ours:{default}", f"ours:{other}"])
+        reports = race(name, [f"ours:{default}", f"ours:{other}"], rounds=3)
         first, second = (report.median for report in reports.values())
         print(
             f"| {name} | {first * 1e3:.4g} | {second * 1e3:.4g} | {second / first:.1f}x |",

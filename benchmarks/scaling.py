@@ -11,7 +11,7 @@ import numpy as np
 
 import sdgraph as sd
 from benchmarks.engines import ours
-from benchmarks.worker import time_calls
+from benchmarks.worker import median_seconds
 from benchmarks.workloads import WORKLOADS
 
 _BATCHED = ("matmul", "conv", "layer_norm", "depthwise_grad", "mlp_step", "cnn_step")
@@ -23,8 +23,8 @@ def step_seconds(name: str) -> list[float]:
     weights, inputs = workload.make()
     repeated = {key: np.concatenate([rows] * 10) for key, rows in inputs.items()}
     calls = [getattr(ours, workload.kind)(weights, batch).call for batch in (inputs, repeated)]
-    _, *rounds = ([time_calls(call) for call in calls] for _ in range(9))  # the first warms up
-    return [statistics.median(np.concatenate(turns)) for turns in zip(*rounds, strict=True)]
+    _, *rounds = ([median_seconds(call) for call in calls] for _ in range(12))  # the first warms up
+    return [statistics.median(turns) for turns in zip(*rounds, strict=True)]
 
 
 def seconds(call: Callable[[], object]) -> float:

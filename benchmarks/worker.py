@@ -23,7 +23,7 @@ from benchmarks.workloads import WORKLOADS
 
 #: The calls whose results are compared. In a training step, each depends on the updates before it.
 _CHECKED_CALLS = 4
-_ROUNDS, _SECONDS_PER_TURN = 12, 0.25
+_SECONDS_PER_TURN = 0.25
 _TIME_LIMIT = 900
 
 #: In a worker's process, what it runs.
@@ -37,6 +37,7 @@ class Report:
     Attributes:
         first: the time of the first call, building and compiling included.
         results: those of the first and the last checked call.
+        times: the median of each turn. Pooled, the calls of quiet turns would outnumber the rest.
         dispatches, kernels: for sdgraph, their number, and the least time that the device took.
     """
 
@@ -52,7 +53,9 @@ class Report:
         return statistics.median(self.times)
 
 
-def race(workload: str, engines: list[str], *, cold: bool = False) -> dict[str, Report]:
+def race(
+    workload: str, engines: list[str], *, cold: bool = False, rounds: int = 11
+) -> dict[str, Report]:
     """The reports of those engines that have the workload.
 
     `"ours:gpu"` forces a family of schedules on sdgraph. `cold` starts with empty shader caches.
@@ -61,22 +64,22 @@ def race(workload: str, engines: list[str], *, cold: bool = False) -> dict[str, 
         workers = {name: _Worker(name, stack, cold) for name in engines}
         started = {name: worker.call(_start, name, workload) for name, worker in workers.items()}
         reports = {name: report for name, report in started.items() if report}
-        for _ in range(_ROUNDS):
+        for _ in range(rounds):
             for name, report in reports.items():
-                times, report.dispatches, kernels = workers[name].call(_take_turn)
-                report.times += times
+                seconds, report.dispatches, kernels = workers[name].call(_take_turn)
+                report.times.append(seconds)
                 report.kernels = min(report.kernels, kernels)
         return reports
 
 
-def time_calls(call: Callable[[], object]) -> list[float]:
-    """The times of one turn's calls, of which there is at least one."""
+def median_seconds(call: Callable[[], object]) -> float:
+    """The median time of one turn's calls, of which there is at least one."""
     times: list[float] = []
     while sum(times) < _SECONDS_PER_TURN:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    return times
+    return statistics.median(times)
 
 
 class _Worker:
@@ -120,5 +123,5 @@ def _start(name: str, workload: str) -> Report | None:
     return Report(first, [*results, *later])
 
 
-def _take_turn() -> tuple[list[float], int, float]:
-    return time_calls(_engine.call), *(_engine.inspect() if _engine.inspect else (0, 0.0))
+def _take_turn() -> tuple[float, int, float]:
+    return median_seconds(_engine.call), *(_engine.inspect() if _engine.inspect else (0, 0.0))
