@@ -16,6 +16,8 @@ from benchmarks.workloads import WORKLOADS
 
 _BATCHED = ("matmul", "conv", "layer_norm", "depthwise_grad", "mlp_step", "cnn_step")
 
+Call = Callable[[], object]
+
 
 def step_seconds(name: str) -> list[float]:
     """The median times of a workload, and of ten times its batch. The two take turns."""
@@ -27,19 +29,21 @@ def step_seconds(name: str) -> list[float]:
     return [statistics.median(turns) for turns in zip(*rounds, strict=True)]
 
 
-def seconds(call: Callable[[], object]) -> float:
-    """The least time of three calls."""
-    times = []
-    for _ in range(3):
+def seconds(small: Call, large: Call) -> list[float]:
+    """The median times of two calls, in turns. A turn has ten of the small, so both last alike."""
+
+    def once(call: Call) -> float:
         gc.collect()
         start = time.perf_counter()
         call()
-        times.append(time.perf_counter() - start)
-    return min(times)
+        return time.perf_counter() - start
+
+    rounds = [(statistics.mean(once(small) for _ in range(10)), once(large)) for _ in range(3)]
+    return [statistics.median(turns) for turns in zip(*rounds, strict=True)]
 
 
-def planning_seconds(layers: int) -> float:
-    """The time to plan a training step of a deep residual network."""
+def planning(layers: int) -> Call:
+    """Plans a training step of a deep residual network."""
     g = sd.Graph()
     h = x = g.placeholder("x", ("batch", 16))
     for _ in range(layers):
@@ -47,9 +51,7 @@ def planning_seconds(layers: int) -> float:
     loss = sd.mean(h * h)
     pairs = zip(g.parameters, sd.grad(loss, g.parameters), strict=True)
     updates = {w: w - 0.1 * dw for w, dw in pairs}
-    return seconds(
-        lambda: sd.Executor(loss, updates=updates).plan({x: (8, 16)}, target=sd.DeviceInfo())
-    )
+    return lambda: sd.Executor(loss, updates=updates).plan({x: (8, 16)}, target=sd.DeviceInfo())
 
 
 def chain(nodes: int) -> sd.Graph:
@@ -61,12 +63,10 @@ def chain(nodes: int) -> sd.Graph:
     return g
 
 
-def file_seconds(nodes: int) -> list[float]:
-    """The times to build, save and load a chain."""
-    building, g = seconds(lambda: chain(nodes)), chain(nodes)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "chain.sdg")
-        return [building, seconds(lambda: sd.save(g, path)), seconds(lambda: sd.load(path))]
+def file_calls(nodes: int, folder: str) -> list[Call]:
+    """Calls that build, save and load a chain."""
+    g, path = chain(nodes), Path(folder, f"{nodes}.sdg")
+    return [lambda: chain(nodes), lambda: sd.save(g, path), lambda: sd.load(path)]
 
 
 def main() -> None:
@@ -78,10 +78,11 @@ def main() -> None:
     print("| what | ms | ten times as much, ms | ratio |\n" + "|---" * 4 + "|")
     for name in _BATCHED:
         row(f"the batch of {name}", *step_seconds(name))
-    row("planning 100 layers", planning_seconds(100), planning_seconds(1000))
-    times = zip(file_seconds(20_000), file_seconds(200_000), strict=True)
-    for verb, pair in zip(("building", "saving", "loading"), times, strict=True):
-        row(f"{verb} 20,000 nodes", *pair)
+    row("planning 100 layers", *seconds(planning(100), planning(1000)))
+    with tempfile.TemporaryDirectory() as folder:
+        calls = zip(file_calls(20_000, folder), file_calls(200_000, folder), strict=True)
+        for verb, pair in zip(("building", "saving", "loading"), calls, strict=True):
+            row(f"{verb} 20,000 nodes", *seconds(*pair))
 
 
 if __name__ == "__main__":
