@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import weakref
-from collections.abc import Hashable
-from contextlib import nullcontext
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -38,12 +39,26 @@ from sdgraph.runtime.residence import Weight, status_of
 _KEPT_PLANS = 16
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """What planning makes is nearly all kept, so rescanning it would only cost a third more."""
+    if not gc.isenabled():  # by the user, or by a thread that will enable it again
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 class Planner:
     """A program lowered for a kind of device, which makes a plan for any sizes.
 
     It is fused once, and again only for sizes at which a tensor outgrows a binding.
     """
 
+    @_collector_paused()
     def __init__(
         self, declared: Program, training: bool, info: DeviceInfo, check_nan: bool = False
     ) -> None:
@@ -52,6 +67,7 @@ class Planner:
         self._info, self._extents = info, extents_of(self.program)
         self._fuse = lru_cache(_KEPT_PLANS)(partial(fuse, self.program))
 
+    @_collector_paused()
     def plan(self, sizes: Sizes, choose: Choice | None = None) -> Plan:
         """The plan for the values of the symbols."""
         fused = self._fuse(Bindings.of(self._info, self._extents, sizes))

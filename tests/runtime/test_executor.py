@@ -1,5 +1,7 @@
 """Running: feeds, updates, transfers, and values that move between devices."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -189,3 +191,17 @@ def test_a_long_run_is_cut_into_submissions_where_there_is_a_watchdog(g, monkeyp
     executor = sd.Executor(w @ w @ w @ w @ w, device=device)
     assert spent(device, executor.run)["submits"] == 2
     assert_close(executor.run(), np.eye(4) * 32)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_planning_leaves_the_garbage_collector_as_it_was(g, enabled):
+    x = g.placeholder("x", ("n",))
+    executor = sd.Executor(x + 1)
+    (gc.enable if enabled else gc.disable)()
+    try:
+        executor.plan({x: (4,)}, target=sd.DeviceInfo())
+        with pytest.raises(sd.LimitError):
+            executor.plan({x: (1 << 40,)}, target=sd.DeviceInfo())
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
