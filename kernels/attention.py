@@ -9,7 +9,7 @@ make the same probabilities again.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -129,7 +129,7 @@ class _Printer:
 
     def __init__(self, kernel: Sweep, tiling: SweepTiling) -> None:
         self.kernel, self.tiling, self.form = kernel, tiling, kernel.form
-        self.code = Code(tiling.workgroup_size, vectorise=True)
+        self.code = Code(tiling.workgroup_size, vectorise=True, rolled=tiling.rolled)
         self.items, self.owned, self.visited = kernel.lengths
         self.item = counter("item", self.items)
         self.rows = [counter(f"row{n}", self.owned) for n in range(tiling.rows)]
@@ -182,13 +182,9 @@ class _Printer:
         """Print `<name><n>_<block>`. A loop has the driver compile one load, and not them all."""
         code, blocks, row = self.code, self.kernel.blocks(name), f"{name}{n}"
         code.line(f"var {row}: array<vec4<f32>, {blocks}>;")
-        with self._blocks(blocks):
+        with code.loop("block", blocks, stop=code.bound(blocks)):
             code.line(f"{row}[block] = load_{name}(item, row{n}, block);")
         code.line("\n".join(f"let {row}_{block} = {row}[{block}];" for block in range(blocks)))
-
-    def _blocks(self, count: int) -> AbstractContextManager[Size]:
-        stop = self.code.hidden(str(count)) if self.tiling.rolled else None
-        return self.code.loop("block", count, stop=stop)
 
     @contextmanager
     def _visiting(self, height: int) -> Iterator[Size]:
@@ -314,7 +310,7 @@ class _Printer:
                 address = flatten((self.item, self.rows[n], 0), (self.items, self.owned, 2))
                 code.store(kernel.outputs[1], address, [f"peak{n}", "inverse"])
         code.line(f"var sums = array({', '.join(self.sums[n])});")
-        with self._blocks(len(self.sums[n])):
+        with code.loop("block", len(self.sums[n]), stop=code.bound(len(self.sums[n]))):
             code.line(f"store(item, row{n}, first_block + block, sums[block] * {gain});")
 
     def _load_hook(self, name: str) -> None:

@@ -53,15 +53,20 @@ class Code:
     With `vectorise`, a load whose address is a multiple of four plus a constant becomes part of
     one `vec4` load, which its neighbours share. A template that asks for four elements in a row
     therefore gets vector loads wherever the layout allows, through any chain of views.
+
+    With `rolled`, the driver cannot unroll a loop that ends at a `bound`. On a software adapter an
+    unrolled loop is at best a tenth faster, and takes up to ten times as long to build.
     """
 
-    def __init__(self, workgroup_size: int, *, vectorise: bool = False) -> None:
+    def __init__(
+        self, workgroup_size: int, *, vectorise: bool = False, rolled: bool = False
+    ) -> None:
         self.workgroup_size = workgroup_size
         #: The elements that the template has computed at its current position.
         self.results: dict[Result, Expr] = {}
         #: The addresses that have been loaded.
         self.loads: set[tuple[Tensor, Size]] = set()
-        self._vectorise = vectorise
+        self._vectorise, self._rolled = vectorise, rolled
         self._bindings: dict[Tensor, Binding] = {}
         self._uniforms: dict[Atom, str] = {}
         self._declarations: list[str] = []
@@ -113,12 +118,9 @@ class Code:
         with self.block(f"for (var {name} = {start}; {name} < {stop}; {name} += {step})", name):
             yield counter(name, extent)
 
-    def hidden(self, stop: str) -> str:
-        """`stop`, plus a zero that only `main` has, so that the driver cannot unroll a loop to it.
-
-        On a software adapter, an unrolled loop is no faster, and takes ten times as long to build.
-        """
-        return f"{stop} + i32(workgroup_id.z)"
+    def bound(self, stop: str | int) -> str:
+        """The end of a loop in `main`. If `rolled`, it adds a zero that the driver cannot see."""
+        return f"{stop} + i32(workgroup_id.z)" if self._rolled else str(stop)
 
     def line(self, text: str) -> None:
         """Print statements as they are.

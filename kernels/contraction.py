@@ -86,7 +86,7 @@ class _Printer:
     def __init__(self, kernel: Contraction, tiling: Tiling, parts: Size) -> None:
         self.kernel, self.tiling, self.parts = kernel, tiling, parts
         self.batch, self.rows, self.columns, self.length = kernel.extents
-        self.code = Code(tiling.workgroup_size, vectorise=True)
+        self.code = Code(tiling.workgroup_size, vectorise=True, rolled=tiling.rolled)
         self.sums = [
             [f"sum{row}_{block}" for block in range(tiling.columns // 4)]
             for row in range(tiling.rows)
@@ -133,7 +133,7 @@ class _Printer:
 
     def _multiply_in_registers(self) -> None:
         code, tiling = self.code, self.tiling
-        with code.block(f"for (var step = start; step < {self._bound('stop')}; step++)"):
+        with code.block(f"for (var step = start; step < {code.bound('stop')}; step++)"):
             for block in range(tiling.columns // 4):
                 code.line(f"let b{block} = right(batch, tile_column + own_column + {block}, step);")
             if tiling.sharing == "subgroup":
@@ -193,9 +193,6 @@ class _Printer:
                 self._accumulate([f"left_tile[step][own_row + {n}]" for n in range(tiling.rows)])
             code.line("workgroupBarrier();")
 
-    def _bound(self, stop: str) -> str:
-        return self.code.hidden(stop) if self.tiling.rolled else stop
-
     def _accumulate(self, rows: list[str], first: int = 0) -> None:
         for number, row in enumerate(rows, first):
             self.code.line(f"let row{number} = {row};")
@@ -207,7 +204,7 @@ class _Printer:
         code, blocks = self.code, self.tiling.columns // 4
         code.line(f"""
             var sums = array({", ".join(name for row in self.sums for name in row)});
-            for (var n = 0; n < {self._bound(str(self.tiling.rows * blocks))}; n++) {{
+            for (var n = 0; n < {code.bound(self.tiling.rows * blocks)}; n++) {{
                 let row = tile_row + own_row + n / {blocks};
                 let block = tile_column + own_column + n % {blocks};
                 if (row < {code.index(self.rows)} && 4 * block < {code.index(self.columns)}) {{

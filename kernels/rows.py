@@ -117,7 +117,7 @@ class _Printer:
     def code(self) -> Code:
         schedule = self.schedule
         width = schedule.along if self.kernel.problem.contiguous else schedule.across
-        return Code(schedule.workgroup_size, vectorise=width > 1)
+        return Code(schedule.workgroup_size, vectorise=width > 1, rolled=schedule.rolled)
 
     def launch(self) -> Launch:
         code, kernel, schedule = self.code, self.kernel, self.schedule
@@ -217,8 +217,8 @@ class _Printer:
         start, stop = code.index(self.part * share), code.index(steps)
         if self.partials:
             stop = f"min({code.index((self.part + 1) * share)}, {stop})"
-        elif schedule.rolled:
-            stop = code.hidden(stop)
+        else:
+            stop = code.bound(stop)
         start += " + member" if schedule.team > 1 else ""
         with code.loop("column", steps, start, stop, schedule.team) as column:
             step(column * schedule.along)
