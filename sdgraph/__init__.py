@@ -1,36 +1,22 @@
 """Static, differentiable computation graphs that run on any GPU through wgpu."""
 
 import pathlib as _pathlib
+import typing as _typing
 
 # In a checkout, `ops`, `kernels` and `serialization` lie beside this package and not inside it.
 _checkout = _pathlib.Path(__file__).parent.parent
 if (_checkout / "pyproject.toml").is_file() and (_checkout / "kernels").is_dir():
     __path__.append(str(_checkout))
 
-from sdgraph import (
-    init,
-    layers,
-    listeners,
-    losses,
-    metrics,
-    nn,
-    onnx,
-    optim,
-    random,
-    schedules,
-    testing,
-)
-from sdgraph import serialization as _serialization
-from sdgraph import train as _train
+from sdgraph import init, layers, losses, metrics, nn, random
 from sdgraph.autodiff import grad
 from sdgraph.base import errors as _errors
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Dim
 from sdgraph.base.errors import *
+from sdgraph.base.exports import on_first_use as _on_first_use
 from sdgraph.base.exports import star_exports as _star_exports
 from sdgraph.base.shapes import require_at_least, require_equal
-from sdgraph.compiler.plan import Barrier, Dispatch, Loop, Plan
-from sdgraph.compiler.verify import verify_plan
 from sdgraph.graph.config import Config, register_config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import ElementwiseOp
@@ -40,11 +26,31 @@ from sdgraph.graph.variable import Node, Variable
 from sdgraph.kernels.custom import Shader
 from sdgraph.ops import *
 from sdgraph.ops.control import *
-from sdgraph.runtime.arrays import DeviceArray
-from sdgraph.runtime.device import Device
-from sdgraph.runtime.executor import Executor, run
-from sdgraph.serialization import *
-from sdgraph.train import *
+
+# What a graph can hold is imported above, so a file always finds its ops. The rest can wait.
+if _typing.TYPE_CHECKING:
+    from sdgraph import listeners, onnx, optim, schedules, testing
+    from sdgraph.compiler.plan import Barrier, Dispatch, Loop, Plan
+    from sdgraph.compiler.verify import verify_plan
+    from sdgraph.runtime.arrays import DeviceArray
+    from sdgraph.runtime.device import Device
+    from sdgraph.runtime.executor import Executor, run
+    from sdgraph.serialization import load, load_weights, save, save_weights
+    from sdgraph.train import History, Trainer
+else:
+    __getattr__, __dir__ = _on_first_use(
+        __name__,
+        modules=["listeners", "onnx", "optim", "schedules", "testing"],
+        members={
+            "compiler.plan": ["Barrier", "Dispatch", "Loop", "Plan"],
+            "compiler.verify": ["verify_plan"],
+            "runtime.arrays": ["DeviceArray"],
+            "runtime.device": ["Device"],
+            "runtime.executor": ["Executor", "run"],
+            "serialization": ["load", "load_weights", "save", "save_weights"],
+            "train": ["History", "Trainer"],
+        },
+    )
 
 __version__ = "0.1.0"
 
@@ -59,16 +65,20 @@ __all__ = [
     "ElementwiseOp",
     "Executor",
     "Graph",
+    "History",
     "Loop",
     "Node",
     "Op",
     "Plan",
     "Shader",
+    "Trainer",
     "Variable",
     "grad",
     "init",
     "layers",
     "listeners",
+    "load",
+    "load_weights",
     "losses",
     "metrics",
     "nn",
@@ -81,13 +91,13 @@ __all__ = [
     "require_at_least",
     "require_equal",
     "run",
+    "save",
+    "save_weights",
     "schedules",
     "substitute",
     "testing",
     "verify_plan",
 ]
 __all__ += _errors.__all__
-__all__ += _serialization.__all__
-__all__ += _train.__all__
 __all__ += _star_exports("sdgraph.ops")
 __all__ += _star_exports("sdgraph.ops.control")

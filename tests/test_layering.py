@@ -43,9 +43,24 @@ def test_imports(source):
         assert package != "sdgraph" or level(module) <= own, f"{module} is in a later layer"
 
 
-def test_importing_opens_no_device_and_loads_no_extra():
-    code = "import sys, sdgraph; print(*sys.modules)"
-    printed = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
-    loaded = set(printed.stdout.split())
+def after_importing(code):
+    command = [sys.executable, "-c", f"import sys, sdgraph as sd; {code}"]
+    return set(subprocess.check_output(command, cwd=ROOT, text=True).split())
+
+
+def test_importing_loads_only_what_declares_graphs():
+    loaded = after_importing("print(*sys.modules)")
     assert "sdgraph.ops" in loaded
+    assert not loaded & {"sdgraph.compiler", "sdgraph.runtime", "sdgraph.train", "numpy.random"}
+
+
+def test_no_public_name_opens_a_device_or_loads_an_extra():
+    loaded = after_importing("from sdgraph import *; print(*sys.modules)")
+    assert "sdgraph.train" in loaded
     assert not loaded & {"wgpu", "onnx", "matplotlib", "mpi4py", "tensorboardX", *ORACLES}
+
+
+def test_names_that_load_late_are_listed_and_register_no_op():
+    assert after_importing("print(*set(sd.__all__) - set(dir(sd)))") == set()
+    listing = "print(*sd.registered_ops())"
+    assert after_importing(listing) == after_importing(f"from sdgraph import *; {listing}")

@@ -1,7 +1,9 @@
-"""Public names: those that a namespace collects from its files, and those of made functions."""
+"""Public names: collected from a package's files, imported late, or given to made functions."""
 
+import importlib
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -21,6 +23,27 @@ def star_exports(package: str) -> list[str]:
             if namespace.get(name) is getattr(module, name)
         }
     )
+
+
+def on_first_use(
+    package: str, modules: Sequence[str], members: Mapping[str, Sequence[str]]
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A package's `__getattr__` and `__dir__`, for some of its modules, and names in others."""
+    namespace = vars(sys.modules[package])
+    homes = {name: name for name in modules}
+    homes |= {name: module for module, names in members.items() for name in names}
+    one_at_a_time = threading.RLock()  # threads that enter a package by two files can deadlock
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            message = f"module {package!r} has no attribute {name!r}"
+            raise AttributeError(message, name=name, obj=sys.modules[package])
+        with one_at_a_time:
+            module = importlib.import_module(f"{package}.{homes[name]}")
+        namespace[name] = module if name in modules else getattr(module, name)
+        return namespace[name]
+
+    return find, lambda: sorted({*namespace, *homes})
 
 
 def named(function: Function, name: str, doc: str) -> Function:

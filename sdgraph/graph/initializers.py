@@ -3,6 +3,8 @@
 Fans are read with channels last: a shape is `(*window, inputs, outputs)`.
 """
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 from typing import Literal

@@ -1,5 +1,7 @@
 """Dense, embedding and PReLU layers."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np
