@@ -7,7 +7,7 @@ in memory, as in a depthwise convolution, both families take several rows at onc
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size, Sizes, evaluate
@@ -55,7 +55,8 @@ class RowSchedule:
         along: the elements of a row that an invocation takes in one step.
         across: the neighbouring rows that it works on at once.
         blocks: the sets of `across` rows that it works on at once, one last axis apart.
-        unrolled, rolled: whether a row is printed with no loop, or with one that must stay a loop.
+        loop: whether a row is printed with none, with a plain one, or with one that the driver
+            must not unroll.
         parts: the pieces of each row, which go to different teams.
     """
 
@@ -64,8 +65,7 @@ class RowSchedule:
     along: int = 1
     across: int = 1
     blocks: int = 1
-    unrolled: bool = False
-    rolled: bool = False
+    loop: Literal["none", "plain", "rolled"] = "plain"
     parts: int = 1
 
 
@@ -74,7 +74,7 @@ def choose_row_schedule(device: DeviceInfo, problem: RowProblem, sizes: Sizes) -
     gpu, length = device.schedule == "gpu", problem.length
     size = device.workgroup_size or min(256 if gpu else 16, device.max_workgroup_size)
     unrolled = isinstance(length, int) and length * problem.reductions <= _UNROLLED_LENGTH
-    schedule, rows = RowSchedule(size, unrolled=unrolled), size_of(problem.kept)
+    schedule, rows = RowSchedule(size, loop="none" if unrolled else "plain"), size_of(problem.kept)
     if problem.contiguous:
         along = vector_width(length)
         team = math.gcd(size, _team(problem, along, sizes)) if gpu and not unrolled else 1
@@ -83,9 +83,11 @@ def choose_row_schedule(device: DeviceInfo, problem: RowProblem, sizes: Sizes) -
         schedule = _blocked(schedule, problem, 4 if gpu else 8)
     else:
         schedule = replace(schedule, across=vector_width(rows))
-    parts = 1 if unrolled else _parts(device, problem, schedule, sizes)
-    short = isinstance(length, int) and length <= _DRIVER_UNROLLS * schedule.along
-    return replace(schedule, rolled=short and not (gpu or unrolled), parts=parts)
+    if unrolled:
+        return schedule
+    rolled = not gpu and isinstance(length, int) and length <= _DRIVER_UNROLLS * schedule.along
+    parts = _parts(device, problem, schedule, sizes)
+    return replace(schedule, loop="rolled" if rolled else "plain", parts=parts)
 
 
 def _team(problem: RowProblem, along: int, sizes: Sizes) -> int:
@@ -100,7 +102,7 @@ def _blocked(schedule: RowSchedule, problem: RowProblem, most: int) -> RowSchedu
     """Take a patch of rows and a run of each, so that what they share is loaded once."""
     *outer, last = problem.kept
     across = vector_width(last)
-    if schedule.unrolled:
+    if schedule.loop == "none":
         most = min(most, _MAX_PRINTED // (across * max(evaluate(problem.length, {}), 1)))
         return replace(schedule, across=across, blocks=_divisor(outer[-1], most))
     whole = size_of(outer)

@@ -117,7 +117,7 @@ class _Printer:
     def code(self) -> Code:
         schedule = self.schedule
         width = schedule.along if self.kernel.problem.contiguous else schedule.across
-        return Code(schedule.workgroup_size, vectorise=width > 1, rolled=schedule.rolled)
+        return Code(schedule.workgroup_size, vectorise=width > 1, rolled=schedule.loop == "rolled")
 
     def launch(self) -> Launch:
         code, kernel, schedule = self.code, self.kernel, self.schedule
@@ -209,7 +209,7 @@ class _Printer:
         """Visit this invocation's share of its part of the row."""
         code, schedule = self.code, self.schedule
         steps = self.kernel.shape[1] // schedule.along
-        if schedule.unrolled:
+        if schedule.loop == "none":
             for position in range(evaluate(steps, {})):
                 step(position * schedule.along)
             return
