@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 
 from sdgraph.base.dtypes import Array, DType
 from sdgraph.base.errors import HazardError, ShapeError
-from sdgraph.runtime.commands import Commands, Status, Stored, download
+from sdgraph.runtime.commands import Commands, Stored, Watched, download
+from sdgraph.runtime.status import merged
 
 if TYPE_CHECKING:
     from sdgraph.runtime.device import Device
@@ -24,14 +25,14 @@ class DeviceArray:
     """
 
     def __init__(
-        self, device: Device, data: Stored | Array, statuses: frozenset[Status] = frozenset()
+        self, device: Device, data: Stored | Array, checks: frozenset[Watched] = frozenset()
     ) -> None:
         self.device = device
         self.shape: tuple[int, ...] = data.shape
         self.dtype: DType = data.dtype
         self.data = data
         #: The checks that must have passed for its elements to mean anything.
-        self.statuses = statuses
+        self.checks = checks
         #: The command of a context that writes it, for as long as that has not been submitted.
         self.awaits: object = None
 
@@ -65,7 +66,7 @@ class DeviceArray:
     def numpy(self) -> Array:
         """Wait for the device, and return a copy. This raises the error of a failed check."""
         if isinstance(self.data, Stored):
-            return download(self.device.gpu, self.stored, self.statuses)
+            return download(self.device.gpu, self.stored, self.checks)
         return self.data.copy()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
@@ -97,8 +98,8 @@ def download_all(arrays: Sequence[DeviceArray | Array]) -> list[Array]:
     stored = [x for x in arrays if isinstance(x, DeviceArray) and isinstance(x.data, Stored)]
     read: dict[int, Array] = {}
     if stored:
-        gpu, statuses = stored[0].device.gpu, {status for x in stored for status in x.statuses}
+        gpu, checks = stored[0].device.gpu, merged(*(x.checks for x in stored))
         with gpu.locked():
-            results = Commands(gpu).submit([x.stored for x in stored], statuses)
+            results = Commands(gpu).submit([x.stored for x in stored], checks)
         read = dict(zip(map(id, stored), results, strict=True))
     return [read[id(x)] if id(x) in read else np.asarray(x) for x in arrays]

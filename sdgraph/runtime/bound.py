@@ -14,9 +14,10 @@ import numpy as np
 from sdgraph.base.dtypes import int32
 from sdgraph.compiler.plan import Buffer, Dispatch, Loop, Plan, Step
 from sdgraph.kernels.loops import GATE_ENTRY
-from sdgraph.runtime.commands import Commands, Status, Stored
+from sdgraph.runtime.commands import Commands, Stored
 from sdgraph.runtime.gpu import ALIGNMENT, Access, Binding, Gpu, Handle, Pipeline
 from sdgraph.runtime.residence import Weight
+from sdgraph.runtime.status import Status
 
 #: The buffers of an executor's plans, by size and number. Plans run one at a time, and share them.
 Pool = MutableMapping[tuple[int, int], Handle]
@@ -41,7 +42,7 @@ class BoundPlan:
         self.plan, self._gpu, self._status = plan, gpu, status
         #: Whether a run has to stop and read a loop's flag.
         self.waits = _has_long_loop(plan.steps)
-        self._has_checks = any(b.role == "status" for step in plan.dispatches for b in step.writes)
+        self.has_checks = any(b.role == "status" for step in plan.dispatches for b in step.writes)
         used = [b for step in plan.dispatches for b in step.reads + step.writes]
         buffers = list(dict.fromkeys([*plan.leaves.values(), *plan.outputs, *used]))
         slots = _slots([buffer for buffer in buffers if buffer.role in ("feed", "temporary")])
@@ -71,7 +72,7 @@ class BoundPlan:
         commands.dispatch(*self._calls[step]._replace(grid=step.workgroups))
 
     def _expect_checks(self) -> None:
-        self._status.unread |= self._has_checks
+        self._status.unread |= self.has_checks
 
     def _encode(self, commands: Commands, steps: Sequence[Step]) -> None:
         for step in steps:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from sdgraph.base.dtypes import Array, DType, int32
+from sdgraph.base.dtypes import Array, DType
 from sdgraph.base.errors import DeviceError, Error
 from sdgraph.kernels.storage import from_stored, stored_bytes
 from sdgraph.runtime.gpu import Binding, Gpu, Handle, Pipeline
@@ -23,18 +23,14 @@ class Stored(NamedTuple):
         return stored_bytes(math.prod(self.shape), self.dtype)
 
 
-class Status:
-    """The word in which the checks of one graph record a failure, on one device.
+class Watched(Protocol):
+    """A word that tells of a failed check. While it is `unread`, it comes back with the results."""
 
-    Attributes:
-        failures: makes the error for each number that a check may leave.
-        unread: whether a check has run since the host last looked.
-    """
+    word: Stored
+    unread: bool
 
-    def __init__(self, gpu: Gpu) -> None:
-        self.word = Stored(gpu.allocate(4), (), int32)
-        self.failures: dict[int, Callable[[], Error]] = {}
-        self.unread = False
+    def settle(self, number: int) -> Error | None:
+        """The error for what the word was found to hold, if any."""
 
 
 class Commands:
@@ -96,13 +92,13 @@ class Commands:
         """Have `action` called as the commands are submitted, before any wait."""
         self._on_submit.append(action)
 
-    def submit(self, wanted: Sequence[Stored] = (), watch: Iterable[Status] = ()) -> list[Array]:
-        """Submit. If anything is `wanted` or an unread status is watched, wait and read it back.
+    def submit(self, wanted: Sequence[Stored] = (), watch: Iterable[Watched] = ()) -> list[Array]:
+        """Submit. If anything is `wanted` or an unread word is watched, wait and read it back.
 
-        A failed check raises its error, and is cleared. More commands may follow.
+        A failed check raises its error. More commands may follow.
         """
-        watched = [status for status in watch if status.unread]
-        arrays = [*wanted, *(status.word for status in watched)]
+        watched = [each for each in watch if each.unread]
+        arrays = [*wanted, *(each.word for each in watched)]
         offsets = [0]
         for array in arrays:
             offsets.append(offsets[-1] + -(-array.nbytes // 8) * 8)
@@ -113,13 +109,8 @@ class Commands:
         self._send()
 
         results = self._read(staging, arrays, offsets)
-        failed = []
-        for status, word in zip(watched, results[len(wanted) :], strict=True):
-            status.unread = False
-            if word:
-                self.gpu.write(status.word.buffer, word.reshape(1) * 0)
-                failed.append(status.failures[int(word)]())
-        if failed:
+        words = zip(watched, results[len(wanted) :], strict=True)
+        if failed := [error for each, word in words if (error := each.settle(int(word)))]:
             raise failed[0]
         return results[: len(wanted)]
 
@@ -168,7 +159,7 @@ class Commands:
             staging.unmap()
 
 
-def download(gpu: Gpu, array: Stored, watch: Iterable[Status] = ()) -> Array:
+def download(gpu: Gpu, array: Stored, watch: Iterable[Watched] = ()) -> Array:
     """Wait for the device, and read one array."""
     with gpu.locked():
         return Commands(gpu).submit([array], watch)[0]

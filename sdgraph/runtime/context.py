@@ -32,6 +32,7 @@ from sdgraph.runtime.feeds import Feeds
 from sdgraph.runtime.gpu import Binding
 from sdgraph.runtime.hazards import Command, Hazards
 from sdgraph.runtime.shaders import ComputeKernel, Counts
+from sdgraph.runtime.status import merged
 
 if TYPE_CHECKING:
     from sdgraph.runtime.device import Device
@@ -70,7 +71,8 @@ class Context:
         if self._batch is not None:
             raise ConfigError("this context is already open")
         self._batch, self._hazards, self.barriers = Batch(self._gpu), Hazards(), 0
-        self._commands: dict[Command, None] = {}
+        #: Each with whether it replaces all that its targets held.
+        self._commands: dict[Command, bool] = {}
         self._results: set[DeviceArray] = set()
         self._versions: dict[Variable, int] = {}
         return self
@@ -90,9 +92,10 @@ class Context:
         finally:
             for array in () if submitted else results:  # they will never hold anything
                 array.awaits = awaited[array]
-        for command in commands if submitted else ():
+        for command, replaces in commands.items() if submitted else ():
             for array in command.writes:
-                array.statuses = array.statuses.union(*(x.statuses for x in command.reads))
+                sources = [*command.reads] if replaces else [array, *command.reads]
+                array.checks = merged(*(x.checks for x in sources))
 
     def dispatch(
         self,
@@ -192,7 +195,7 @@ class Context:
             else:  # every run of the executor has the same buffer for a feed
                 fed[x] = self.device.array(data, x.dtype)
         with self._gpu.locked():
-            results = runner.new_outputs(ready, fed)
+            results, fill = runner.new_outputs(ready, fed)
         self._add("run", "", reads, {y: f"output {n}" for n, y in enumerate(results)})
         self._results.update(results)
         for leaf in ready.bound.weights:
@@ -201,7 +204,7 @@ class Context:
 
         def encode(commands: Commands) -> None:
             runner.encode(commands, ready, fed)
-            runner.copy_outputs(commands, ready, results)
+            fill(commands)
 
         batch.add(encode)
         return executor.pack(results)
@@ -225,7 +228,7 @@ class Context:
                 raise error
             self.barrier()
         self._hazards.add(command)
-        self._commands[command] = None
+        self._commands[command] = verb in ("fill", "copy")
         for array in writes:
             array.awaits = command
 

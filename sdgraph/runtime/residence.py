@@ -5,8 +5,9 @@ from sdgraph.base.shapes import static
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.storage import stored_bytes, to_stored
-from sdgraph.runtime.commands import Status, Stored, download
+from sdgraph.runtime.commands import Stored, download
 from sdgraph.runtime.gpu import Gpu
+from sdgraph.runtime.status import Status
 
 
 def status_of(graph: Graph, gpu: Gpu) -> Status:

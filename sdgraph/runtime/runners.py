@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import threading
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -28,12 +28,13 @@ from sdgraph.graph.kinds import CheckOp
 from sdgraph.kernels.storage import to_stored
 from sdgraph.runtime.arrays import DeviceArray
 from sdgraph.runtime.bound import BoundPlan, Pool
-from sdgraph.runtime.commands import Commands, Status, Stored
+from sdgraph.runtime.commands import Commands, Stored, Watched
 from sdgraph.runtime.device import Device
 from sdgraph.runtime.evaluator import check_failure, evaluate
 from sdgraph.runtime.feeds import Fed, Feeds, Signature
 from sdgraph.runtime.profile import Profile, measure
 from sdgraph.runtime.residence import Weight, status_of
+from sdgraph.runtime.status import Verdict, merged
 
 #: The sets of sizes whose plans an executor keeps.
 _KEPT_PLANS = 16
@@ -102,9 +103,9 @@ class GpuRunner:
             commands = Commands(self._gpu)
             self._encode(commands, ready, fed, repeat)
             if fetch:
-                return commands.submit(ready.outputs, self.statuses(fed))
-            results = self.new_outputs(ready, fed)
-            self.copy_outputs(commands, ready, results)
+                return commands.submit(ready.outputs, self._checks(fed))
+            results, fill = self.new_outputs(ready, fed)
+            fill(commands)
             commands.submit()
             return results
 
@@ -118,7 +119,7 @@ class GpuRunner:
             kept = {weight.stored: gpu.allocate(weight.stored.nbytes) for weight in ready.updated}
             for stored, copy in kept.items():
                 commands.copy(stored.buffer, copy, stored.nbytes)
-            commands.submit(watch=self.statuses(fed))
+            commands.submit(watch=self._checks(fed))
             try:
                 return measure(gpu, ready.bound, rounds)
             finally:
@@ -171,20 +172,28 @@ class GpuRunner:
             for weight in ready.updated if round_ == 0 or bound.waits else ():
                 commands.on_submit(weight.mark_updated)
 
-    def statuses(self, fed: Fed) -> frozenset[Status]:
+    def new_outputs(
+        self, ready: Ready, fed: Fed
+    ) -> tuple[list[DeviceArray], Callable[[Commands], None]]:
+        """Arrays for the caller to keep, and what fills them from the plan's own, after a run."""
+        kept = [y._replace(buffer=self._gpu.allocate(y.nbytes)) for y in ready.outputs]
+        copies, checks = list(zip(ready.outputs, kept, strict=True)), self._checks(fed)
+        if ready.bound.has_checks:
+            verdict = Verdict(self._status, self._gpu)
+            copies.append((self._status.word, verdict.word))
+            checks = merged(checks, [verdict])
+
+        def fill(commands: Commands) -> None:
+            for source, target in copies:
+                commands.copy(source.buffer, target.buffer, source.nbytes)
+
+        return [DeviceArray(self._device, array, checks) for array in kept], fill
+
+    def _checks(self, fed: Fed) -> frozenset[Watched]:
         """The checks on which the results of a run with these feeds depend."""
-        inherited = (data.statuses for data in fed.values() if isinstance(data, DeviceArray))
-        return frozenset([self._status]).union(*inherited)
-
-    def new_outputs(self, ready: Ready, fed: Fed) -> list[DeviceArray]:
-        """Arrays for the caller to keep, since the plan's own buffers are reused."""
-        stored = (y._replace(buffer=self._gpu.allocate(y.nbytes)) for y in ready.outputs)
-        return [DeviceArray(self._device, array, self.statuses(fed)) for array in stored]
-
-    def copy_outputs(self, commands: Commands, ready: Ready, targets: list[DeviceArray]) -> None:
-        """Add the copies that fill the arrays of `new_outputs`."""
-        for source, target in zip(ready.outputs, targets, strict=True):
-            commands.copy(source.buffer, target.stored.buffer, source.nbytes)
+        return merged(
+            [self._status], *(x.checks for x in fed.values() if isinstance(x, DeviceArray))
+        )
 
     def _bind(self, fed: Fed) -> Ready:
         program = self.planner.program

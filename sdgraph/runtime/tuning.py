@@ -29,8 +29,9 @@ from sdgraph.kernels.kernel import STATUS
 from sdgraph.kernels.storage import to_stored
 from sdgraph.kernels.values import Tensor
 from sdgraph.runtime.bound import BoundPlan
-from sdgraph.runtime.commands import Commands, Status, Stored
+from sdgraph.runtime.commands import Commands, Stored
 from sdgraph.runtime.gpu import Gpu
+from sdgraph.runtime.status import Status
 
 _ROUNDS = 5
 #: A candidate must take at most this share of the best time so far, or noise would choose.

@@ -49,9 +49,9 @@ class Backlog:
         """Whether it is time to wait for the device."""
         return len(self.runs) >= _MAX_RUNS or self._bytes >= _MAX_BYTES
 
-    def read(self) -> list[Pending]:
-        """Remove the runs, and return them with their results as NumPy arrays."""
-        runs, self.runs, self._bytes = self.runs, [], 0
+    def read(self, refused: int = 0) -> list[Pending]:
+        """Remove the runs, and return all but the last `refused`, with NumPy arrays as results."""
+        runs, self.runs, self._bytes = self.runs[: max(len(self.runs) - refused, 0)], [], 0
         arrays = iter(download_all([x for run in runs for x in run.results]))
         for run in runs:
             run.results = [next(arrays) for _ in run.results]
@@ -107,8 +107,8 @@ class Journal:
 
     def _record(self, refused: int) -> None:
         assert self._measures is not None
-        runs, values, self._values = self._backlog.read(), self._values, {}
-        for run in runs[: max(len(runs) - refused, 0)]:
+        runs, values, self._values = self._backlog.read(refused), self._values, {}
+        for run in runs:
             values[run].sums = self._ranks.combine(self._measures.sums(run.results, run.rows))
             add_sums(self.place.sums, values[run].sums)
             self.place.position = run.end

@@ -178,6 +178,34 @@ def test_a_failed_check_holds_back_updates_until_it_is_read(device, g, model):
     assert_close(g["w"].value, expected)
 
 
+def test_the_arrays_of_a_failed_run_never_read_as_numbers(device, g):
+    index = g.placeholder("index", (), "int32")
+    following = sd.take(g.constant([1, 2, 0]), index)
+    step, plain = sd.Executor(following, device=device), sd.Executor(index + 1, device=device)
+    before = step.run({index: 0}, fetch=False)
+    bad = step.run({index: 3}, fetch=False)
+    with pytest.raises(IndexError, match="take"):
+        step.run({index: 0})  # as another thread might
+    after = step.run({index: 1}, fetch=False)
+    made_from_bad = step.run({index: plain.run({index: bad}, fetch=False)}, fetch=False)
+    for read in (bad.numpy, bad.numpy, made_from_bad.numpy, lambda: plain.run({index: bad})):
+        with pytest.raises(IndexError, match="take"):
+            read()
+    assert (int(before), int(after)) == (1, 2)
+    with device.context() as ctx:
+        ctx.fill(bad, 7)
+    assert int(bad) == 7
+
+
+def test_a_long_chain_of_unread_runs_keeps_no_more_than_a_short_one(device, g):
+    index = g.placeholder("index", (), "int32")
+    step, found = sd.Executor(sd.take(g.constant([1, 2, 0]), index), device=device), 0
+    for _ in range(100):
+        found = step.run({index: found}, fetch=False)
+    assert spent(device, found.numpy)["bytes_downloaded"] == 12
+    assert int(found) == 100 % 3
+
+
 def test_float64_runs_only_on_numpy(g):
     x = g.placeholder("x", (), "float64")
     assert sd.run(x + 1e-12, {x: 1}, device="numpy") == 1 + 1e-12
