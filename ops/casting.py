@@ -1,4 +1,4 @@
-"""Conversions between dtypes, and the identity that stops gradients."""
+"""Conversions between dtypes, and the identities that stop and mark gradients."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from sdgraph.base.dtypes import (
 from sdgraph.graph.building import builder, core
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import ElementwiseOp
-from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.library import define
@@ -118,6 +118,26 @@ class StopGradient(ElementwiseOp):
 
     def simplify(self, inputs: Variables, output: Variable) -> Variable | None:
         return inputs[0]
+
+
+@dataclass(frozen=True)
+class GradientConfig(Config):
+    of: str
+    wrt: str
+
+
+@register_op("gradient")
+class Gradient(Op):
+    """A result of `sd.grad`, as a variable that only its user's ops read.
+
+    Gradients share their nodes, so its input may be another gradient too, or a step to one.
+    Differentiating for that, substituting it or renaming it would touch them all.
+    """
+
+    config: GradientConfig
+
+    def expand(self, x: Variable) -> Variables:
+        return [x]
 
 
 @core

@@ -16,7 +16,7 @@ from sdgraph.graph.inference import expand_node
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Gradients, Variables
 from sdgraph.graph.operands import as_variables, cast, graph_of, is_scalar, literal_of
-from sdgraph.graph.tape import recording
+from sdgraph.graph.tape import recording, recording_of
 from sdgraph.graph.variable import Node, Operand, Variable, call
 from sdgraph.graph.walk import Structure, needed_nodes
 
@@ -41,16 +41,19 @@ def grad(
         if variable.dtype.kind != "f":
             raise GradientError(f"only floats have gradients, but {variable} is not one")
 
+    nodes = needed_nodes([y])
+    if recording_of(graph).phase == "forward":
+        _require_own_uses(inputs, nodes)
     with recording(graph, phase="backward") as tape:
         before = len(tape.nodes)
-        found = backpropagate([(y, _seed(y, cotangent))], inputs, needed_nodes([y]))
+        found = backpropagate([(y, _seed(y, cotangent))], inputs, nodes)
         unused = [x.name for x in inputs if x not in found]
         if unused and not allow_unused:
             raise GradientError(
                 f"no gradient of {y.name!r} reaches {', '.join(map(repr, unused))}: there is no "
                 "path, or only one through stop_gradient or integers; allow_unused=True gives zeros"
             )
-        results = [found[x] if x in found else zeros_like(x) for x in inputs]
+        results = [_result(found[x] if x in found else zeros_like(x), y, x) for x in inputs]
         added = list(itertools.islice(reversed(tape.nodes), len(tape.nodes) - before))
         _discard_unused(added, results)
     return structure.pack(results)
@@ -118,6 +121,32 @@ def _seed(y: Variable, cotangent: "Operand | None") -> Variable:
         return y.graph.literal(cotangent, y.dtype, y.shape)
     seed = call("expect_shape", as_variables(y, cotangent)[1], y.shape, "the cotangent")
     return cast(seed, y.dtype)
+
+
+def _result(total: Variable, y: Variable, x: Variable) -> Variable:
+    """The gradient for `x` as a variable of its own, since `total` may serve other gradients too.
+
+    The outputs of a backprop op, such as `Conv2DBp`, are public, and stay as they are.
+    """
+    if total.node and _is_backprop(total.node) and any(x is each for each in total.node.inputs):
+        return total
+    result: Variable = x.graph.apply("gradient", total, of=y.name, wrt=x.name)
+    return result
+
+
+def _is_backprop(node: Node) -> bool:
+    return node.phase == "backward" and len(node.outputs) > 1
+
+
+def _require_own_uses(inputs: Variables, nodes: list[Node]) -> None:
+    """Refuse to differentiate for a backprop op's output along uses that the user never wrote."""
+    exposed = {x for x in inputs if x.node and _is_backprop(x.node)}
+    for node in nodes if exposed else ():
+        if node.phase == "backward" and (shared := exposed.intersection(node.inputs)):
+            raise GradientError(
+                f"{shared.pop()} is a gradient from which sd.grad has made another, and both "
+                "would count; build on `own = +gradient`, and differentiate for that"
+            )
 
 
 def _pull_back(

@@ -78,3 +78,31 @@ def test_a_literal_that_fills_a_pad_has_a_gradient(g):
     fill = sd.zeros((), graph=g)
     total = sd.sum(sd.pad(g.constant([1.0, 2.0]), 1, constant_values=fill)) + fill
     assert sd.run(sd.grad(total, fill), device="numpy") == 3
+
+
+def test_gradients_that_share_their_work_are_separate_variables(g, tmp_path):
+    x, b, seed = (g.placeholder(name, ()) for name in ("x", "b", "seed"))
+    h = (3 * x + b).rename("h")
+    y = sd.square(h).rename("y")
+    dx, db, dh = sd.grad(y, [x, b, h])  # the second is the third, and the first is 3 times that
+    penalty = (dx + 10 * db + 100 * dh).rename("penalty")
+    assert sd.run(sd.grad(penalty, [dx, db, dh]), {x: 1, b: 1}) == [1, 10, 100]
+    assert sd.run(sd.substitute(penalty, {dh: seed}), {x: 1, b: 1, seed: 0}) == 24 + 80
+    sd.grad(h, b, cotangent=seed).rename("passed on")
+    assert seed.name == "seed"
+
+    sd.save(g, tmp_path / "g.sdg")
+    loaded = sd.load(tmp_path / "g.sdg")
+    again = sd.grad(loaded["y"], [loaded[name] for name in "xbh"])
+    assert sd.run(sd.grad(loaded["penalty"], again), {"x": 1, "b": 1}) == [1, 10, 100]
+
+
+def test_a_backprop_output_that_feeds_another_gradient_is_refused_as_wrt(g):
+    x, w = g.constant(np.ones((1, 1, 1, 1))), g.parameter("w", value=np.ones((1, 1, 1, 1)))
+    loss = sd.sum(sd.nn.conv2d(x, w))
+    plain, decayed = sd.grad(loss, w), sd.grad(loss + sd.sum(w * w), w)
+    with pytest.raises(sd.GradientError, match="both would count"):
+        sd.grad(sd.sum(plain + 10 * decayed), plain)
+    own = +plain
+    assert sd.run(sd.grad(sd.sum(own + 10 * decayed), own)) == 1
+    assert sd.run(sd.grad(sd.sum(plain * 5), plain)) == 5
