@@ -58,6 +58,7 @@ nextafter = binary(
     {"float16": "nextafter_f16({0}, {1})", "float": "nextafter_f32({0}, {1})"},
     lambda g, a, b, y: [g, 0 * copysign(1, b)],
     takes=FLOATS,
+    widens=False,
 )
 
 

@@ -5,12 +5,22 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from sdgraph.base.dtypes import DTYPES, FLOATS, Array, DType, common_dtype, require_dtype
+from sdgraph.base.dims import Dim
+from sdgraph.base.dtypes import (
+    DTYPES,
+    FLOATS,
+    Array,
+    DType,
+    common_dtype,
+    float16,
+    float32,
+    require_dtype,
+)
 from sdgraph.base.exports import named
 from sdgraph.graph.building import core
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Gradients, Variables, register_op
-from sdgraph.graph.operands import literal_of, promoted
+from sdgraph.graph.operands import cast, is_scalar, literal_of, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.scalars import Expr, Formula, apply_formula
 
@@ -42,6 +52,8 @@ class FormulaOp(ElementwiseOp):
     neutral: ClassVar[tuple[int | None, ...]] = ()
     #: Whether a driver would fold it to a constant when both inputs are the same.
     cancels: ClassVar[bool] = False
+    #: Whether its result in float16 is its result in float32, rounded.
+    widens: ClassVar[bool] = True
 
     def prepare(self, *inputs: Operand) -> Variables:
         return promoted(*inputs, floating=self.takes == FLOATS)
@@ -118,9 +130,22 @@ def binary(
     op = _register(name, arity=2, numpy=numpy, wgsl=wgsl, derivative=derivative, **traits)
 
     def function(x1: Operand, x2: Operand, /) -> Variable:
+        if op.widens and op.gives is None and (_outgrows(x1, x2) or _outgrows(x2, x1)):
+            wide = (cast(x, float32) if isinstance(x, Variable) else x for x in (x1, x2))
+            return cast(op.single(*wide), float16)
         return op.single(x1, x2)
 
     return core(named(function, name, doc))
+
+
+def _outgrows(scalar: Operand, x: Operand) -> bool:
+    """Whether `x` is float16, in which `scalar` might become infinite, or lose its digits."""
+    if not (isinstance(x, Variable) and x.dtype == float16 and is_scalar(scalar)):
+        return False
+    if isinstance(scalar, Dim):
+        return True
+    size, limits = abs(float(scalar)), np.finfo(float16)  # type: ignore[arg-type]
+    return 0 < size < float(limits.smallest_normal) or float(limits.max) < size < np.inf
 
 
 def _register(name: str, **attributes: Any) -> FormulaOp:

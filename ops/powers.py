@@ -11,7 +11,7 @@ from sdgraph.base.shapes import Shape, broadcast_shapes
 from sdgraph.graph.building import core
 from sdgraph.graph.kinds import AnchorOp
 from sdgraph.graph.op import Gradients, register_op
-from sdgraph.graph.operands import promoted
+from sdgraph.graph.operands import is_scalar, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import Index
@@ -112,7 +112,7 @@ def pow(x1: Operand, x2: Operand, /) -> Variable:
             return _multiply_out(base, int(known))
         if known in (0.5, -0.5):
             return sqrt(base) if known == 0.5 else rsqrt(base)
-        return _float_power(base, exponent)
+        return _float_power(x1 if is_scalar(x1) else base, x2 if is_scalar(x2) else exponent)
     if known is None:
         return IntegerPower().single(base, exponent)
     if known < 0:

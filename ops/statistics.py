@@ -3,13 +3,15 @@
 import math
 from numbers import Real
 
+import numpy as np
+
 from sdgraph.base.dtypes import DType, bool_
 from sdgraph.base.errors import ConfigError
 from sdgraph.base.shapes import Axes
 from sdgraph.graph.building import builder, core
 from sdgraph.graph.operands import as_variable, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.arithmetic import abs, maximum, square
+from sdgraph.ops.arithmetic import abs, clip, maximum, square
 from sdgraph.ops.casting import stop_gradient, widened
 from sdgraph.ops.comparison import isfinite, isnan, where
 from sdgraph.ops.exponential import exp, log, sqrt
@@ -55,7 +57,9 @@ def std(
 ) -> Variable:
     """The square root of `var`. Where it is 0, so is its gradient."""
     x, dtype = _widened(x)
-    return cast(_root(var(x, axis, correction=correction, keepdims=keepdims, ddof=ddof), 2), dtype)
+    unit = _unit(x, axis, 2)
+    root = _root(var(x / unit, axis, correction=correction, keepdims=keepdims, ddof=ddof), 2)
+    return cast(root * reshape(unit, root.shape), dtype)
 
 
 @builder
@@ -100,11 +104,14 @@ def vector_norm(
         norm = min(abs(x), axis, keepdims=keepdims)
     elif ord == 0:
         norm = count_nonzero(x, axis, keepdims=keepdims)
-    else:
+    elif 0 < ord <= 1:
         # A power below 1 has no finite slope at 0, so a zero is kept away from it.
-        sizes = x if ord == 2 else abs(x)
-        powers = _root(sizes, 1 / ord) if 0 < ord < 1 else sizes**ord
-        norm = _root(sum(powers, axis, keepdims=keepdims), ord)
+        norm = _root(sum(_root(abs(x), 1 / ord), axis, keepdims=keepdims), ord)
+    else:
+        unit = _unit(x, axis, ord)
+        sizes = x / unit if ord == 2 else abs(x / unit)
+        root = _root(sum(sizes**ord, axis, keepdims=keepdims), ord)
+        norm = root * reshape(unit, root.shape)
     return cast(norm, dtype)
 
 
@@ -118,6 +125,18 @@ def _widened(x: Operand) -> tuple[Variable, DType]:
     """`x` as the floats to compute in, and the dtype of the result."""
     (x,) = promoted(x, floating=True)
     return widened(x), x.dtype
+
+
+def _unit(x: Variable, axis: Axes, degree: float) -> Variable:
+    """A divisor that keeps the sum of the powers of `x` in range. For ordinary sizes it is 1."""
+    limits, sizes = np.finfo(x.dtype), abs(stop_gradient(x))
+    top = Supremum(reduce_config(x, axis, True)).single(sizes if degree > 0 else -sizes)
+    ruling = abs(top)  # the size whose power is the greatest
+    high = 2.0 ** (0.7 * limits.maxexp / max(math.fabs(degree), 1))
+    extreme = ((ruling > high) & isfinite(ruling)) | ((ruling < 1 / high) & (ruling > 0))
+    # A device may divide by way of the reciprocal, which must be a normal number too.
+    tiny = float(limits.smallest_normal)
+    return where(extreme, clip(ruling, tiny, 1 / tiny), 1)
 
 
 def _root(x: Variable, degree: float) -> Variable:

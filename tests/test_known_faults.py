@@ -244,3 +244,42 @@ def test_a_product_of_sizes_does_not_wrap(any_device, g):
     assert found == [np.float32(-70_000 * 69_999), -70_000 * 69_999]
     with pytest.raises(sd.FeedError, match="must fit in int32"):
         sd.run(g.constant(0) + pairs, feeds, device=any_device)
+
+
+@pytest.mark.parametrize("unit", [1e-36, 1e-25, 1, 1e25, 6e37])
+def test_norms_whose_squares_leave_the_range_of_floats(any_device, unit):
+    def norms(x):
+        lengths = [sd.vector_norm(x, ord=order) for order in (2, 3, -2)]
+        return [sd.stack([*lengths, sd.std(x)]), sd.grad(lengths[0], x), sd.nn.normalize(x, eps=0)]
+
+    sizes, slopes, direction = compute(any_device, norms, F([3, -4]) * F(unit))
+    np.testing.assert_allclose(sizes / F(unit), [5, 91 ** (1 / 3), 2.4, 3.5], rtol=1e-5)
+    np.testing.assert_allclose([slopes, direction], [[0.6, -0.8]] * 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("norm", [sd.nn.layer_norm, sd.nn.rms_norm, sd.nn.batch_norm])
+def test_a_variance_that_overflows_gives_nan_and_not_zeros(any_device, norm):
+    assert np.isnan(compute(any_device, norm, F([[1e20, -1e20], [-1e20, 1e20]]))).all()
+
+
+@pytest.mark.parametrize("size", ["n", 70_000])
+def test_float16_with_numbers_that_it_cannot_hold(any_device, g, size):
+    x, count = g.placeholder("x", (), "float16"), g.placeholder("rows", (size,)).shape[0]
+    outputs = [x / count, count / x, x - count, x * 1e-9, (x - x) * -1e9, 1e6 ** (x / 65536)]
+    outputs.append(sd.grad(x / count, x, cotangent=x))
+    found = sd.run(outputs, {x: 32768, "rows": np.zeros(70_000)}, device=any_device)
+    expected = [32768 / 70_000, 70_000 / 32768, -37232, 32768e-9, 0, 1000, 32768 / 70_000]
+    np.testing.assert_array_equal(found, np.float16(expected), strict=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_comparing_a_symbolic_size_warns_where_a_feed_could_change_the_answer(g):
+    x = g.placeholder("x", ("rows", "columns"))
+    rows, columns = x.shape
+    for compare in (lambda: rows == 1, lambda: rows == columns, lambda: x.shape == (1, 2)):
+        with pytest.warns(UserWarning, match="sd.equal") as caught:
+            assert not compare()
+        assert caught[0].filename == __file__
+    assert x.shape == (rows, columns)
+    assert rows not in (-1, rows + 1, None, "rows")
+    assert sd.run(sd.sum(x.T @ x + 1), {x: ones(1, 2)}) == 8

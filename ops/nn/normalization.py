@@ -17,7 +17,7 @@ from sdgraph.graph.operands import as_variable, as_variables, cast, literal_of, 
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.arithmetic import square
 from sdgraph.ops.casting import widened
-from sdgraph.ops.comparison import where
+from sdgraph.ops.comparison import isinf, where
 from sdgraph.ops.exponential import rsqrt
 from sdgraph.ops.nn.arguments import as_count, as_mode
 from sdgraph.ops.reductions import mean, sum
@@ -60,7 +60,8 @@ class _Normalizing(Op):
         return centre, self.mean(square(centre - widened(x)))
 
     def scale(self, variance: Variable) -> Variable:
-        return rsqrt(variance + self.config.eps)
+        """One over the deviation. If the squares overflowed it is NaN, since 0 would hide that."""
+        return where(isinf(variance), np.nan, rsqrt(variance + self.config.eps))
 
 
 @register_op("standardize")

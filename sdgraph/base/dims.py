@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 import operator
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -19,6 +20,7 @@ from typing import Any, TypeAlias, overload
 
 from sdgraph.base import polynomials
 from sdgraph.base.errors import LimitError, ShapeError
+from sdgraph.base.location import called_by_user
 from sdgraph.base.polynomials import Terms, format_terms
 
 #: The value of each symbol, by name.
@@ -119,8 +121,9 @@ class Ramp(Atom):
 class Dim:
     """A size that depends on the feeds, such as `batch` or `2 * height - 1`.
 
-    It takes integer arithmetic, and may stand in a shape or as a scalar operand. `==` compares
-    forms; `if`, `<` and its kin answer only what holds for every size, and raise otherwise.
+    It takes integer arithmetic, and may stand in a shape or as a scalar operand. `if`, `<` and
+    its kin answer only what holds for every size, and raise otherwise. Shapes are tuples, so `==`
+    must always answer: it compares forms, and warns the user where the sizes could still be equal.
     """
 
     __array_ufunc__ = None
@@ -141,7 +144,16 @@ class Dim:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self.terms == other.terms if isinstance(other, Dim) else NotImplemented
+        if isinstance(other, Dim) and self.terms == other.terms:
+            return True
+        if called_by_user() and _may_equal(self, other):
+            warnings.warn(
+                f"{self} == {other} is False in Python, whatever is fed; sd.equal compares sizes "
+                "as the graph runs, sd.require_equal demands that they agree, and "
+                "isinstance(size, int) tells a static one",
+                stacklevel=2,
+            )
+        return False if isinstance(other, Dim) else NotImplemented
 
     def __repr__(self) -> str:
         text = format_terms(self.terms, lambda atom: atom.describe())
@@ -230,7 +242,7 @@ class Dim:
         )
 
     def __bool__(self) -> bool:
-        if is_nonnegative(self - 1) or is_nonnegative(-self - 1):
+        if _is_nonzero(self):
             return True
         raise ShapeError(
             f"whether {self} is 0 is not known until the graph is fed; "
@@ -411,6 +423,14 @@ def _floor_divide(a: Size, b: Size) -> Size:
         if len(terms(denominator)) == 1:
             return quotient + (numerator + constant * denominator) // (denominator * b)
     return quotient + Dim.of(Quotient(rest, b))
+
+
+def _may_equal(size: Dim, other: Any) -> bool:
+    return isinstance(other, Dim | Integral) and not _is_nonzero(size - other)  # type: ignore[arg-type]
+
+
+def _is_nonzero(size: Size) -> bool:
+    return is_nonnegative(size - 1) or is_nonnegative(-size - 1)
 
 
 def _is_below(size: Size, limit: Size) -> bool:

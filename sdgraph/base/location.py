@@ -26,6 +26,11 @@ def user_location() -> Location:
     return Location(frame.f_code.co_filename, frame.f_lineno)
 
 
+def called_by_user() -> bool:
+    """Whether the function that asks was called from outside the library."""
+    return not _is_library(sys._getframe(2).f_globals.get("__name__", ""))
+
+
 @cache
 def _is_library(module: str) -> bool:
     return module.partition(".")[0] in ("sdgraph", "contextlib")

@@ -98,7 +98,7 @@ def test_an_unwritten_integer_is_caught_whatever_it_should_be(dtype, value):
     ("rule", "message"),
     [
         (lambda x: (x[0] * x[1],), r"are \[\(81,\)\], but its reference gives \[\(9, 9\)\]"),
-        (lambda x: (x[0], x[1] if x[1] % 2 == 1 else x[1] + 1), r"n9 \+ 1"),
+        (lambda x: (x[0], x[1] if isinstance(x[1], int) else x[1] + 1), r"n9 \+ 1"),
     ],
 )
 def test_a_wrong_shape_rule_is_caught(data, rule, message):
