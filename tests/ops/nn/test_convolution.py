@@ -63,6 +63,25 @@ def test_depthwise_blocks_that_overhang_and_half_precision(g, rng, device, dtype
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda xp, x: xp.pad(x, ((0, 0), (1, 1), (2, 2), (0, 0)), "reflect"),
+        lambda xp, x: xp.repeat(x[:, :, ::-2], 2, axis=2),
+        lambda xp, x: xp.broadcast_to(x[:, :, :1], x.shape),
+    ],
+    ids=["reflected", "repeated", "broadcast"],
+)
+def test_sliding_windows_hand_on_only_equal_elements_of_a_view(g, rng, monkeypatch, view):
+    monkeypatch.setattr("sdgraph.kernels.depthwise._SMALL_WORK", 0)
+    arrays = [rng.normal(size=shape).astype("f") for shape in [(1, 5, 70, 4), (3, 3, 4)]]
+    (x, w), feeds = fed(g, *arrays)
+    y = sd.nn.depthwise_conv2d(view(sd, x), w, padding="same")
+    result = sd.run(y, feeds, device=sd.Device("wgpu", schedule="cpu"))
+    assert_close(result, loops.depthwise(view(np, arrays[0]), arrays[1], padding="same"))
+
+
+@pytest.mark.kernels
 def test_one_executor_takes_any_batch_and_image_size(g, rng):
     x = g.placeholder("x", ("batch", "height", "width", 2))
     w = g.parameter("w", value=rng.normal(size=(3, 3, 2)).astype("f"))

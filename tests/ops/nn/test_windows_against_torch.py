@@ -187,6 +187,23 @@ def test_random_convolutions(torch, seed):
     compare(torch, getattr(sd.nn, name), theirs, arrays, settings, devices(seed), seed % 3 == 1)
 
 
+@pytest.mark.parametrize("seed", range(48 if ALL else 3))
+def test_random_depthwise_convolutions_in_blocks(torch, monkeypatch, seed):
+    monkeypatch.setattr("sdgraph.kernels.depthwise._SMALL_WORK", 0)
+    rng = np.random.default_rng(seed)
+    settings, kernel, (height, width) = draw_window(rng, 2)
+    settings["stride"] = settings["stride"] if seed % 2 else 1
+    channels, multiplier = int(rng.choice([3, 4, 8])), int(rng.choice([1, 1, 2]))
+    shapes = [
+        (2, height, width + rng.choice([0, 60, 200]), channels),
+        (*kernel, channels, multiplier),
+    ]
+    arrays = [rng.uniform(-1, 2, shape).astype(np.float32) for shape in shapes]
+    theirs = torch_convolution(torch, "depthwise_conv2d", settings)
+    on = devices(seed)[1:]
+    compare(torch, sd.nn.depthwise_conv2d, theirs, arrays, settings, on, seed % 3 == 1)
+
+
 @pytest.mark.parametrize("seed", range(110 if ALL else 7))
 def test_random_pools(torch, seed):
     rng, name = np.random.default_rng(seed), POOLS[seed % len(POOLS)]
