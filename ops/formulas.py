@@ -15,6 +15,7 @@ from sdgraph.base.dtypes import (
     float16,
     float32,
     require_dtype,
+    to_array,
 )
 from sdgraph.base.exports import named
 from sdgraph.graph.building import core
@@ -130,21 +131,23 @@ def binary(
     op = _register(name, arity=2, numpy=numpy, wgsl=wgsl, derivative=derivative, **traits)
 
     def function(x1: Operand, x2: Operand, /) -> Variable:
-        if op.widens and op.gives is None and (_outgrows(x1, x2) or _outgrows(x2, x1)):
+        if op.widens and (_outgrows(x1, x2) or _outgrows(x2, x1)):
             wide = (cast(x, float32) if isinstance(x, Variable) else x for x in (x1, x2))
-            return cast(op.single(*wide), float16)
+            return cast(op.single(*wide), float16 if op.gives is None else op.gives)
         return op.single(x1, x2)
 
     return core(named(function, name, doc))
 
 
-def _outgrows(scalar: Operand, x: Operand) -> bool:
-    """Whether `x` is float16, in which `scalar` might become infinite, or lose its digits."""
-    if not (isinstance(x, Variable) and x.dtype == float16 and is_scalar(scalar)):
+def _outgrows(other: Operand, x: Operand) -> bool:
+    """Whether `other` would become float16, like `x`, and might overflow or lose its digits."""
+    if not (isinstance(x, Variable) and x.dtype == float16):
         return False
-    if isinstance(scalar, Dim):
+    if isinstance(other, Dim):
         return True
-    size, limits = abs(float(scalar)), np.finfo(float16)  # type: ignore[arg-type]
+    if not is_scalar(other):
+        return (other if isinstance(other, Variable) else to_array(other)).dtype.kind == "i"
+    size, limits = abs(float(other)), np.finfo(float16)  # type: ignore[arg-type]
     return 0 < size < float(limits.smallest_normal) or float(limits.max) < size < np.inf
 
 

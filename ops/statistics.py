@@ -14,8 +14,9 @@ from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.arithmetic import abs, clip, maximum, square
 from sdgraph.ops.casting import stop_gradient, widened
 from sdgraph.ops.comparison import isfinite, isnan, where
-from sdgraph.ops.exponential import exp, log, sqrt
+from sdgraph.ops.exponential import exp, exp2, log, log2, sqrt
 from sdgraph.ops.reductions import Supremum, mean, min, reduce_config, sum
+from sdgraph.ops.rounding import floor
 from sdgraph.ops.slicing import slice_axis
 from sdgraph.ops.sorting import sort
 from sdgraph.ops.views import along_axis, reshape, squeeze
@@ -57,7 +58,8 @@ def std(
 ) -> Variable:
     """The square root of `var`. Where it is 0, so is its gradient."""
     x, dtype = _widened(x)
-    unit = _unit(x, axis, 2)
+    # The spread may be far less than the values, and a power of two adds no rounding to it.
+    unit = exp2(floor(log2(unit_for_powers(x, axis, 4))))
     root = _root(var(x / unit, axis, correction=correction, keepdims=keepdims, ddof=ddof), 2)
     return cast(root * reshape(unit, root.shape), dtype)
 
@@ -97,22 +99,25 @@ def vector_norm(
     if not isinstance(ord, Real) or math.isnan(ord):
         raise ConfigError(f"ord must be a number, got {ord!r}")
     x, dtype = _widened(x)
+    if math.isinf(ord) or 0 <= ord <= 1:
+        return cast(unscaled_norm(x, axis, keepdims, ord), dtype)
+    unit = unit_for_powers(x, axis, ord)
+    norm = unscaled_norm(x / unit, axis, keepdims, ord)
+    return cast(norm * reshape(unit, norm.shape), dtype)
+
+
+def unscaled_norm(x: Variable, axis: Axes, keepdims: bool, ord: float) -> Variable:
+    """`vector_norm`, for an `x` whose powers stay in range."""
     if ord == math.inf:
-        top = Supremum(reduce_config(x, axis, keepdims)).single(abs(x))
-        norm = maximum(top, 0)
-    elif ord == -math.inf:
-        norm = min(abs(x), axis, keepdims=keepdims)
-    elif ord == 0:
-        norm = count_nonzero(x, axis, keepdims=keepdims)
-    elif 0 < ord <= 1:
-        # A power below 1 has no finite slope at 0, so a zero is kept away from it.
-        norm = _root(sum(_root(abs(x), 1 / ord), axis, keepdims=keepdims), ord)
-    else:
-        unit = _unit(x, axis, ord)
-        sizes = x / unit if ord == 2 else abs(x / unit)
-        root = _root(sum(sizes**ord, axis, keepdims=keepdims), ord)
-        norm = root * reshape(unit, root.shape)
-    return cast(norm, dtype)
+        return maximum(Supremum(reduce_config(x, axis, keepdims)).single(abs(x)), 0)
+    if ord == -math.inf:
+        return min(abs(x), axis, keepdims=keepdims)
+    if ord == 0:
+        return count_nonzero(x, axis, keepdims=keepdims)
+    # A power below 1 has no finite slope at 0, so a zero is kept away from it.
+    sizes = x if ord == 2 else abs(x)
+    powers = _root(sizes, 1 / ord) if 0 < ord < 1 else sizes**ord
+    return _root(sum(powers, axis, keepdims=keepdims), ord)
 
 
 @builder
@@ -127,7 +132,7 @@ def _widened(x: Operand) -> tuple[Variable, DType]:
     return widened(x), x.dtype
 
 
-def _unit(x: Variable, axis: Axes, degree: float) -> Variable:
+def unit_for_powers(x: Variable, axis: Axes, degree: float) -> Variable:
     """A divisor that keeps the sum of the powers of `x` in range. For ordinary sizes it is 1."""
     limits, sizes = np.finfo(x.dtype), abs(stop_gradient(x))
     top = Supremum(reduce_config(x, axis, True)).single(sizes if degree > 0 else -sizes)

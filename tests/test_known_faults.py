@@ -257,6 +257,13 @@ def test_norms_whose_squares_leave_the_range_of_floats(any_device, unit):
     np.testing.assert_allclose([slopes, direction], [[0.6, -0.8]] * 2, rtol=1e-5)
 
 
+def test_a_direction_needs_no_length_that_fits_and_a_deviation_no_large_spread(any_device):
+    np.testing.assert_allclose(compute(any_device, sd.nn.normalize, F([3e38] * 4)), 0.5, rtol=1e-6)
+    for middle, step in [(2.0**50 * 1.5, 2.0**27), (2.0**-43, 2.0**-65)]:
+        found = compute(any_device, sd.std, F(middle + step * np.array([-1, 1, -1, 1])))
+        assert found == pytest.approx(step, rel=1e-6, abs=0)
+
+
 @pytest.mark.parametrize("norm", [sd.nn.layer_norm, sd.nn.rms_norm, sd.nn.batch_norm])
 def test_a_variance_that_overflows_gives_nan_and_not_zeros(any_device, norm):
     assert np.isnan(compute(any_device, norm, F([[1e20, -1e20], [-1e20, 1e20]]))).all()
@@ -270,13 +277,16 @@ def test_float16_with_numbers_that_it_cannot_hold(any_device, g, size):
     found = sd.run(outputs, {x: 32768, "rows": np.zeros(70_000)}, device=any_device)
     expected = [32768 / 70_000, 70_000 / 32768, -37232, 32768e-9, 0, 1000, 32768 / 70_000]
     np.testing.assert_array_equal(found, np.float16(expected), strict=True)
+    counts = [sd.maximum(g.constant(1), count), sd.sum(g["rows"] == 0), np.array(70_000)]
+    tests = [x - x < 1e-9, x * x > count, *(x / n == outputs[0] for n in counts)]
+    assert all(sd.run(tests, {x: 32768, "rows": np.zeros(70_000)}, device=any_device))
 
 
 @pytest.mark.filterwarnings("error")
 def test_comparing_a_symbolic_size_warns_where_a_feed_could_change_the_answer(g):
     x = g.placeholder("x", ("rows", "columns"))
     rows, columns = x.shape
-    for compare in (lambda: rows == 1, lambda: rows == columns, lambda: x.shape == (1, 2)):
+    for compare in (lambda: rows == 1.0, lambda: rows == columns, lambda: x.shape == (1, 2)):
         with pytest.warns(UserWarning, match="sd.equal") as caught:
             assert not compare()
         assert caught[0].filename == __file__

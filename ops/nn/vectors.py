@@ -15,7 +15,7 @@ from sdgraph.ops.creation import iota
 from sdgraph.ops.joining import concat, stack
 from sdgraph.ops.reductions import sum
 from sdgraph.ops.slicing import slice_axis
-from sdgraph.ops.statistics import vector_norm
+from sdgraph.ops.statistics import unit_for_powers, unscaled_norm
 from sdgraph.ops.trigonometry import cos, sin
 from sdgraph.ops.views import broadcast_to, expand_dims, reshape
 
@@ -29,7 +29,9 @@ def normalize(x: Operand, p: float = 2.0, axis: Axes = -1, eps: float = 1e-12) -
         raise ConfigError(f"p must be positive and eps at least 0, got p={p!r} and eps={eps!r}")
     (x,) = promoted(x, floating=True)
     wide = widened(x)
-    return cast(wide / maximum(vector_norm(wide, axis, keepdims=True, ord=p), eps), x.dtype)
+    unit = unit_for_powers(wide, axis, p)
+    scaled = wide / unit
+    return cast(scaled / maximum(unscaled_norm(scaled, axis, True, p), eps / unit), x.dtype)
 
 
 @builder

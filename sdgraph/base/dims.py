@@ -148,7 +148,7 @@ class Dim:
             return True
         if called_by_user() and _may_equal(self, other):
             warnings.warn(
-                f"{self} == {other} is False in Python, whatever is fed; sd.equal compares sizes "
+                f"{self} and {other} differ in Python, whatever is fed; sd.equal compares sizes "
                 "as the graph runs, sd.require_equal demands that they agree, and "
                 "isinstance(size, int) tells a static one",
                 stacklevel=2,
@@ -426,7 +426,9 @@ def _floor_divide(a: Size, b: Size) -> Size:
 
 
 def _may_equal(size: Dim, other: Any) -> bool:
-    return isinstance(other, Dim | Integral) and not _is_nonzero(size - other)  # type: ignore[arg-type]
+    if isinstance(other, Real) and float(other).is_integer():
+        other = int(float(other))
+    return isinstance(other, int | Dim) and not _is_nonzero(size - other)
 
 
 def _is_nonzero(size: Size) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from sdgraph.base.errors import DTypeError
+from sdgraph.base.errors import DTypeError, Error
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -80,6 +80,8 @@ def to_array(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
         raise DTypeError("the array has masked elements; give them a value with .filled()")
     try:
         array = np.asarray(data)
+    except Error:  # such as the failed check of a device array
+        raise
     except (TypeError, ValueError, RuntimeError) as error:
         raise DTypeError(f"the data is not a rectangular array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":
