@@ -12,13 +12,13 @@ from typing import Any
 from sdgraph.base.errors import GradientError, ShapeError
 from sdgraph.base.shapes import broadcast_shapes
 from sdgraph.graph.building import builder
-from sdgraph.graph.inference import expand_node
+from sdgraph.graph.inference import expand_node, independent
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Gradients, Variables
 from sdgraph.graph.operands import as_variables, cast, graph_of, is_scalar, literal_of
 from sdgraph.graph.tape import recording, recording_of
 from sdgraph.graph.variable import Node, Operand, Variable, call
-from sdgraph.graph.walk import Structure, needed_nodes
+from sdgraph.graph.walk import Structure, needed_nodes, require_own_uses
 
 
 @builder
@@ -41,9 +41,8 @@ def grad(
         if variable.dtype.kind != "f":
             raise GradientError(f"only floats have gradients, but {variable} is not one")
 
-    nodes = needed_nodes([y])
-    if recording_of(graph).phase == "forward":
-        _require_own_uses(inputs, nodes)
+    nodes = needed_nodes([y], recording_of(graph).arguments)
+    require_own_uses(inputs, nodes)
     with recording(graph, phase="backward") as tape:
         before = len(tape.nodes)
         found = backpropagate([(y, _seed(y, cotangent))], inputs, nodes)
@@ -128,25 +127,10 @@ def _result(total: Variable, y: Variable, x: Variable) -> Variable:
 
     The outputs of a backprop op, such as `Conv2DBp`, are public, and stay as they are.
     """
-    if total.node and _is_backprop(total.node) and any(x is each for each in total.node.inputs):
+    if total.node and total.node.op.is_backprop and any(x is each for each in total.node.inputs):
         return total
     result: Variable = x.graph.apply("gradient", total, of=y.name, wrt=x.name)
     return result
-
-
-def _is_backprop(node: Node) -> bool:
-    return node.phase == "backward" and len(node.outputs) > 1
-
-
-def _require_own_uses(inputs: Variables, nodes: list[Node]) -> None:
-    """Refuse to differentiate for a backprop op's output along uses that the user never wrote."""
-    exposed = {x for x in inputs if x.node and _is_backprop(x.node)}
-    for node in nodes if exposed else ():
-        if node.phase == "backward" and (shared := exposed.intersection(node.inputs)):
-            raise GradientError(
-                f"{shared.pop()} is a gradient from which sd.grad has made another, and both "
-                "would count; build on `own = +gradient`, and differentiate for that"
-            )
 
 
 def _pull_back(
@@ -164,8 +148,10 @@ def _pull_back(
         ]
 
     cotangents = [totals[y] if y in totals else zeros_like(y) for y in node.outputs]
-    with recording(node.outputs[0].graph, expanding=node):
-        results: Gradients = op.gradient(list(node.inputs), list(node.outputs), cotangents)
+    graph = node.outputs[0].graph
+    with recording(graph, expanding=node):
+        with independent(graph, op, node.inputs, node.outputs, cotangents) as arguments:
+            results: Gradients = op.gradient(*arguments)
         if not isinstance(results, list | tuple) or len(results) != len(node.inputs):
             raise GradientError(
                 f"the gradient of {op.name} must be a list with an entry for each of its "

@@ -103,6 +103,50 @@ def test_a_backprop_output_that_feeds_another_gradient_is_refused_as_wrt(g):
     plain, decayed = sd.grad(loss, w), sd.grad(loss + sd.sum(w * w), w)
     with pytest.raises(sd.GradientError, match="both would count"):
         sd.grad(sd.sum(plain + 10 * decayed), plain)
+    with pytest.raises(sd.GradientError, match="both would count"):
+        sd.substitute(plain + 10 * decayed, {plain: w})
     own = +plain
     assert sd.run(sd.grad(sd.sum(own + 10 * decayed), own)) == 1
     assert sd.run(sd.grad(sd.sum(plain * 5), plain)) == 5
+
+
+def test_the_gradients_of_two_losses_through_one_loop_are_separate(g):
+    w, other = g.parameter("w", value=3.0), g.parameter("other", value=1.0)
+    loss, _ = sd.scan(lambda total, x: (total + x * w, None), 0.0, g.constant([1.0, 2.0]))
+    first, second = sd.grad(loss, w), sd.grad(loss + other, w)
+    assert sd.run(sd.grad(first + 10 * second, first)) == 1
+
+
+class ProductByGrad(sd.ElementwiseOp):
+    def expression(self, a, b):
+        return f"{a} * {b}"
+
+    def gradient(self, inputs, outputs, cotangents):
+        return sd.grad(cotangents[0] * inputs[0] * inputs[1], inputs)
+
+
+class SecondFactor(sd.Op):
+    def expand(self, a, b):
+        return [sd.grad(a * b, a)]
+
+
+def test_an_ops_methods_see_their_arguments_as_unrelated(g):
+    w, product = g.parameter("w", value=3.0), ProductByGrad()
+    factors = [SecondFactor()(*pair) for pair in [(w, w), (w, 2 * w), (2 * w, w)]]
+    assert sd.run(factors) == [3, 6, 3]
+    assert sd.run(sd.grad(factors[1], w)) == 2
+    powers = [product(w, w), product(w, 2 * w), product(w, product(w, w)), product(w, w) ** 2]
+    slopes = [sd.grad(y, w) for y in powers]
+    assert sd.run(slopes) == [6, 12, 27, 108]
+    assert sd.run([sd.grad(slope, w) for slope in slopes]) == [2, 4, 18, 108]
+
+
+@pytest.mark.parametrize(
+    "marked", [sd.recompute, lambda f, x: sd.custom_gradient(f, lambda i, o, c: [c[0] * o[0]], x)]
+)
+def test_asking_again_through_a_marked_function_adds_nothing(g, marked):
+    x = g.placeholder("x", ())
+    y = marked(lambda x: sd.exp(2 * x), x)
+    first, count = sd.grad(y, x), len(g.nodes)
+    assert sd.grad(y, x) is first
+    assert len(g.nodes) == count

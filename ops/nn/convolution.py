@@ -133,6 +133,7 @@ class ConvolutionBp(_Convolving):
     """Takes `(x, w, grad)` to `(dx, dw)`, or `(x, w, b, grad)` to `(dx, dw, db)`."""
 
     forward: ClassVar[type[Convolution]]
+    is_backprop = True
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -232,7 +232,8 @@ class Graph:
         """Infer and add one node, on the current tape.
 
         Args:
-            like: a node whose phase, random stream and source line this one takes.
+            like: a node whose phase, random stream and source line this one takes. A copy that a
+                gradient adds to the graph is of the backward phase all the same.
             shared: return an equal node that was added this way, if there is one. The nodes of
                 gradients always are.
         """
@@ -244,7 +245,8 @@ class Graph:
                 raise GraphError(f"{x} belongs to {where}")
         types, requirements, random = infer(self, op, inputs, like)
         stream = None if not random else like.stream if like else current.draw_stream()
-        phase = like.phase if like else current.phase
+        for_gradient = current.phase == "backward" and tape is self.tape
+        phase = like.phase if like and not for_gradient else current.phase
         key = (op.key(), stream, *map(id, inputs)) if shared or phase == "backward" else None
         if key in tape.shared:
             return tape.shared[key]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -67,13 +68,31 @@ def expand_node(node: Node, inputs: Variables) -> Variables:
         return _expansion(graph, node.op, inputs)
 
 
+@contextmanager
+def independent(graph: Graph, op: Op, *groups: Variables) -> Iterator[list[list[Variable]]]:
+    """The arguments for a method of `op`, which `sd.grad` takes as unrelated inside the block.
+
+    An op is a function of its inputs' values, even if one input is another, or is made from it.
+    No built-in op calls `sd.grad`, so theirs stay as they are.
+    """
+    arguments = [list(group) for group in groups]
+    seen: set[Variable] = set()
+    for group in arguments if op.is_custom() else ():
+        for position, x in enumerate(group):
+            while x in seen and x.dtype.kind == "f":
+                group[position] = x = +x
+            seen.add(x)
+    with recording(graph, arguments=frozenset(seen)):
+        yield arguments
+
+
 def _types(variables: Variables) -> list[ArrayType]:
     return [ArrayType(variable.shape, variable.dtype) for variable in variables]
 
 
 def _expansion(graph: Graph, op: Op, inputs: Variables) -> Variables:
-    with recording(graph, repeatable=True):
-        outputs = op.expand(*inputs)
+    with recording(graph, repeatable=True), independent(graph, op, inputs) as (arguments,):
+        outputs = op.expand(*arguments)
     if not _is_list(outputs) or not all(isinstance(output, Variable) for output in outputs):
         raise GraphError(f"expand must return a list of variables, got {outputs!r}")
     return outputs

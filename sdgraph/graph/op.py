@@ -40,6 +40,8 @@ class Op:
     arity: ClassVar[int | None] = None
     #: Whether its outputs count as constants, so that the ops after it need no gradient.
     stops_gradient: ClassVar[bool] = False
+    #: Whether it is a backprop op, whose outputs `sd.grad` returns as they are.
+    is_backprop: ClassVar[bool] = False
     config: Config
 
     def __init_subclass__(cls) -> None:
@@ -99,6 +101,11 @@ class Op:
     def defines(cls, method: str) -> bool:
         """Whether the class has its own version of one of the optional methods."""
         return getattr(cls, method) is not getattr(Op, method)
+
+    @classmethod
+    def is_custom(cls) -> bool:
+        """Whether it was defined outside the library."""
+        return not cls.__module__.startswith("sdgraph.")
 
     def prepare(self, *inputs: Operand) -> Variables:
         """Turn the arguments of a call into the node's inputs."""

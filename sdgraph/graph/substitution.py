@@ -9,7 +9,7 @@ from sdgraph.base.errors import DTypeError, GraphError, ShapeError
 from sdgraph.graph.building import builder
 from sdgraph.graph.operands import as_variables, graph_of
 from sdgraph.graph.variable import Node, Operand, Variable
-from sdgraph.graph.walk import Structure, copy_nodes, needed_nodes
+from sdgraph.graph.walk import Structure, copy_nodes, needed_nodes, require_own_uses
 
 
 @builder
@@ -30,6 +30,7 @@ def substitute(outputs: Any, replacements: Mapping[Variable, Operand]) -> Any:
     sizes = _changed_sizes(mapping)
 
     nodes = needed_nodes(structure.variables, mapping)
+    require_own_uses(old, nodes)
     reached = {*structure.variables, *(x for node in nodes for x in node.inputs)}
     if unused := [x.name for x in old if x not in reached]:
         raise GraphError(f"the outputs do not depend on {', '.join(map(repr, unused))}")

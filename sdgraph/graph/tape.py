@@ -50,6 +50,7 @@ class Recording(NamedTuple):
         repeatable: whether the running code may be run again, and so must create no leaves.
         throwaway: whether the graph will never refer to these nodes.
         loop_indices: the iteration numbers of the loops that these nodes are inside.
+        arguments: those of the custom op's method that is running. `sd.grad` looks no further.
     """
 
     tape: Tape
@@ -59,6 +60,7 @@ class Recording(NamedTuple):
     repeatable: bool = False
     throwaway: bool = False
     loop_indices: tuple[Variable, ...] = ()
+    arguments: frozenset[Variable] = frozenset()
 
 
 _current: ContextVar[Recording | None] = ContextVar("recording", default=None)

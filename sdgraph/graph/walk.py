@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from sdgraph.base.dims import Dim, Size
-from sdgraph.base.errors import GraphError
+from sdgraph.base.errors import GradientError, GraphError
 from sdgraph.graph.variable import Node, Variable
 
 
@@ -25,6 +25,20 @@ def needed_nodes(outputs: Iterable[Variable], given: Container[Variable] = ()) -
 def needed_variables(outputs: Sequence[Variable]) -> set[Variable]:
     """`outputs`, and every variable that they are computed from."""
     return {*outputs, *(x for node in needed_nodes(outputs) for x in node.inputs)}
+
+
+def require_own_uses(variables: Iterable[Variable], nodes: Iterable[Node]) -> None:
+    """Refuse to follow a backprop op's output into uses that `sd.grad` added, and not the user.
+
+    Every other gradient is a variable of its own, which has no such uses.
+    """
+    made = {x for x in variables if x.node and x.node.op.is_backprop and x.node.phase == "backward"}
+    for node in nodes if made else ():
+        if node.phase == "backward" and (shared := made.intersection(node.inputs)):
+            raise GradientError(
+                f"{shared.pop()} is a gradient from which sd.grad has made another, and both "
+                "would count; build on `own = +gradient`, and use that here"
+            )
 
 
 def copy_nodes(

@@ -132,8 +132,8 @@ def _has_product(node: Node) -> bool:
 
 def _is_opaque(node: Node) -> bool:
     """Whether its op was written, or its subgraph traced, for the dtypes that it has now."""
-    custom = not type(node.op).__module__.startswith("sdgraph.")
-    return custom or any(isinstance(x, Subgraph) for x in node.op.config.fields().values())
+    fields = node.op.config.fields().values()
+    return node.op.is_custom() or any(isinstance(x, Subgraph) for x in fields)
 
 
 def _overflows(x: Variable) -> bool:
