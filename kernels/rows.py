@@ -10,7 +10,7 @@ The order of every sum is fixed by the schedule, so the same data gives the same
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import TypeVar
@@ -18,6 +18,7 @@ from typing import TypeVar
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size, Sizes, ceil_divide, evaluate
 from sdgraph.base.dtypes import DType, accumulator
+from sdgraph.base.errors import LimitError
 from sdgraph.base.shapes import Shape
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import counter, setting, unflatten
@@ -85,11 +86,13 @@ class Rows(Kernel[RowSchedule]):
         return choose_row_schedule(device, self.problem, sizes)
 
     def candidates(self, device: DeviceInfo, sizes: Sizes) -> list[RowSchedule]:
-        return [
-            self.schedule(replace(device, schedule=family, workgroup_size=size), sizes)
-            for family in ("gpu", "cpu")
-            for size in workgroup_sizes(device)
-        ]
+        found = []
+        for family in ("gpu", "cpu"):
+            for size in workgroup_sizes(device):
+                other = replace(device, schedule=family, workgroup_size=size)
+                with suppress(LimitError):  # a row may be too long for some of them
+                    found.append(self.schedule(other, sizes))
+        return found
 
     def launches(self, schedule: RowSchedule) -> list[Launch]:
         if schedule.parts == 1:
