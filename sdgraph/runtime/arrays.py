@@ -24,15 +24,13 @@ class DeviceArray:
     A bool or a uint8 takes a `u32`, two float16 share one, and an int64 takes two, low first.
     """
 
-    def __init__(
-        self, device: Device, data: Stored | Array, checks: frozenset[Watched] = frozenset()
-    ) -> None:
+    def __init__(self, device: Device, data: Stored | Array) -> None:
         self.device = device
         self.shape: tuple[int, ...] = data.shape
         self.dtype: DType = data.dtype
         self.data = data
         #: The checks that must have passed for its elements to mean anything.
-        self.checks = checks
+        self.checks: frozenset[Watched] = frozenset()
         #: The command of a context that writes it, for as long as that has not been submitted.
         self.awaits: object = None
 

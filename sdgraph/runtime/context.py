@@ -6,7 +6,7 @@ so an exception submits nothing and changes nothing, and a call that raises leav
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
@@ -71,8 +71,7 @@ class Context:
         if self._batch is not None:
             raise ConfigError("this context is already open")
         self._batch, self._hazards, self.barriers = Batch(self._gpu), Hazards(), 0
-        #: Each with whether it replaces all that its targets held.
-        self._commands: dict[Command, bool] = {}
+        self._commands: dict[Command, None] = {}
         self._results: set[DeviceArray] = set()
         self._versions: dict[Variable, int] = {}
         return self
@@ -92,10 +91,6 @@ class Context:
         finally:
             for array in () if submitted else results:  # they will never hold anything
                 array.awaits = awaited[array]
-        for command, replaces in commands.items() if submitted else ():
-            for array in command.writes:
-                sources = [*command.reads] if replaces else [array, *command.reads]
-                array.checks = merged(*(x.checks for x in sources))
 
     def dispatch(
         self,
@@ -140,6 +135,7 @@ class Context:
             (writes if written else reads)[value] = str(declared)
         self._add("dispatch", f" of {kernel.name}", reads, writes)
         batch.dispatch(kernel.pipeline, arguments, grid)
+        self._pass_checks([*reads, *writes], writes)  # a shader may keep some of what was there
 
     def barrier(self, *arrays: DeviceArray) -> None:
         """Order what came before and what follows, for these arrays, or with none for all."""
@@ -159,6 +155,7 @@ class Context:
         pattern = to_stored(np.full(8, element))[:16].tobytes()
         pipeline = self.device.kernel(_FILL, name="fill").pipeline
         self._add("fill", "", {}, {array: "target"})
+        self._pass_checks([], [array])
         for start in range(0, stored.nbytes, _FILL_BYTES):
             part = Binding(stored.buffer, min(stored.nbytes - start, _FILL_BYTES), start)
             batch.dispatch(pipeline, [part, pattern], (-(-part.nbytes // 1024), 1, 1))
@@ -173,6 +170,7 @@ class Context:
         if source is not target:
             self._add("copy", "", {source: "source"}, {target: "target"})
             batch.add(lambda commands: commands.copy(old.buffer, new.buffer, old.nbytes))
+            self._pass_checks([source], [target])
 
     def run(self, executor: Executor, feeds: Feeds | None = None) -> Any:
         """Run an executor among the other commands, and apply its updates.
@@ -195,7 +193,7 @@ class Context:
             else:  # every run of the executor has the same buffer for a feed
                 fed[x] = self.device.array(data, x.dtype)
         with self._gpu.locked():
-            results, fill = runner.new_outputs(ready, fed)
+            results = runner.new_outputs(ready)
         self._add("run", "", reads, {y: f"output {n}" for n, y in enumerate(results)})
         self._results.update(results)
         for leaf in ready.bound.weights:
@@ -204,7 +202,7 @@ class Context:
 
         def encode(commands: Commands) -> None:
             runner.encode(commands, ready, fed)
-            fill(commands)
+            runner.copy_outputs(commands, ready, fed, results)
 
         batch.add(encode)
         return executor.pack(results)
@@ -228,9 +226,19 @@ class Context:
                 raise error
             self.barrier()
         self._hazards.add(command)
-        self._commands[command] = verb in ("fill", "copy")
+        self._commands[command] = None
         for array in writes:
             array.awaits = command
+
+    def _pass_checks(self, sources: Sequence[DeviceArray], targets: Iterable[DeviceArray]) -> None:
+        """Make `targets` as valid as `sources` are at this point of the submission."""
+
+        def step(_: Commands) -> None:
+            checks = merged(*(x.checks for x in sources))
+            for array in targets:
+                array.checks = checks
+
+        self._open().add(step)
 
     def _stored(self, array: object, what: str) -> Stored:
         if not isinstance(array, DeviceArray):

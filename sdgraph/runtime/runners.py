@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -104,8 +104,8 @@ class GpuRunner:
             self._encode(commands, ready, fed, repeat)
             if fetch:
                 return commands.submit(ready.outputs, self._checks(fed))
-            results, fill = self.new_outputs(ready, fed)
-            fill(commands)
+            results = self.new_outputs(ready)
+            self.copy_outputs(commands, ready, fed, results)
             commands.submit()
             return results
 
@@ -166,28 +166,28 @@ class GpuRunner:
                 commands.copy(data.stored.buffer, target, data.stored.nbytes)
             else:
                 self._gpu.write(target, to_stored(data))
+        if ready.updated:
+            self._status.inherit(commands, self._checks(fed))
         for round_ in range(repeat):
             bound.encode(commands)
             # Once for each submission that has updates. A plan that waits submits every round.
             for weight in ready.updated if round_ == 0 or bound.waits else ():
                 commands.on_submit(weight.mark_updated)
 
-    def new_outputs(
-        self, ready: Ready, fed: Fed
-    ) -> tuple[list[DeviceArray], Callable[[Commands], None]]:
-        """Arrays for the caller to keep, and what fills them from the plan's own, after a run."""
-        kept = [y._replace(buffer=self._gpu.allocate(y.nbytes)) for y in ready.outputs]
-        copies, checks = list(zip(ready.outputs, kept, strict=True)), self._checks(fed)
-        if ready.bound.has_checks:
-            verdict = Verdict(self._status, self._gpu)
-            copies.append((self._status.word, verdict.word))
-            checks = merged(checks, [verdict])
+    def new_outputs(self, ready: Ready) -> list[DeviceArray]:
+        """Arrays for the caller to keep, since the plan's own buffers are reused."""
+        stored = (y._replace(buffer=self._gpu.allocate(y.nbytes)) for y in ready.outputs)
+        return [DeviceArray(self._device, array) for array in stored]
 
-        def fill(commands: Commands) -> None:
-            for source, target in copies:
-                commands.copy(source.buffer, target.buffer, source.nbytes)
-
-        return [DeviceArray(self._device, array, checks) for array in kept], fill
+    def copy_outputs(
+        self, commands: Commands, ready: Ready, fed: Fed, targets: list[DeviceArray]
+    ) -> None:
+        """Fill the arrays of `new_outputs` after a run, and tell them of its checks."""
+        verdicts = [Verdict(self._status, commands)] if ready.bound.has_checks else []
+        checks = merged(self._checks(fed), verdicts)
+        for source, target in zip(ready.outputs, targets, strict=True):
+            commands.copy(source.buffer, target.stored.buffer, source.nbytes)
+            target.checks = checks
 
     def _checks(self, fed: Fed) -> frozenset[Watched]:
         """The checks on which the results of a run with these feeds depend."""

@@ -7,8 +7,18 @@ import numpy as np
 
 from sdgraph.base.dtypes import int32
 from sdgraph.base.errors import Error
-from sdgraph.runtime.commands import Stored, Watched
-from sdgraph.runtime.gpu import Gpu
+from sdgraph.runtime.commands import Commands, Stored, Watched
+from sdgraph.runtime.gpu import Binding, Gpu
+
+_INHERIT = """
+@group(0) @binding(0) var<storage, read> verdict: u32;
+@group(0) @binding(1) var<storage, read_write> status: u32;
+
+@compute @workgroup_size(1)
+fn main() {
+    if (status == 0u) { status = verdict; }
+}
+"""
 
 
 class Status:
@@ -36,6 +46,20 @@ class Status:
         self.clearings += 1
         return self.failures[number]()
 
+    def inherit(self, commands: Commands, checks: Iterable[Watched]) -> None:
+        """Add what sets the word if one of `checks` has failed, so that it stops updates too."""
+        for each in checks:
+            if isinstance(each, Verdict) and (each.status, each.clearings) != (
+                self,
+                self.clearings,
+            ):
+                pipeline = self._gpu.pipeline(_INHERIT, ("read-only-storage", "storage"), "inherit")
+                words = [Binding(x.word.buffer, x.word.nbytes) for x in (each, self)]
+                commands.dispatch(pipeline, self._gpu.bind(pipeline, words), (1, 1, 1))
+                commands.barrier()
+                self.failures |= each.status.failures
+                self.unread = True
+
 
 class Verdict:
     """A copy of a status word as one run left it, which stays with the arrays of that run.
@@ -45,8 +69,10 @@ class Verdict:
 
     _count = itertools.count()
 
-    def __init__(self, status: Status, gpu: Gpu) -> None:
-        self.status, self.word = status, Stored(gpu.allocate(4), (), int32)
+    def __init__(self, status: Status, commands: Commands) -> None:
+        """Add the copy to `commands`, after the run."""
+        self.status, self.word = status, Stored(commands.gpu.allocate(4), (), int32)
+        commands.copy(status.word.buffer, self.word.buffer, self.word.nbytes)
         self.clearings, self.order = status.clearings, next(self._count)
         self.unread = True
 

@@ -1,5 +1,6 @@
 """Running: feeds, updates, transfers, and values that move between devices."""
 
+import contextlib
 import gc
 
 import numpy as np
@@ -192,9 +193,49 @@ def test_the_arrays_of_a_failed_run_never_read_as_numbers(device, g):
         with pytest.raises(IndexError, match="take"):
             read()
     assert (int(before), int(after)) == (1, 2)
+
+
+@pytest.mark.parametrize("way", ["another graph", "the same graph, once read", "one context"])
+def test_the_arrays_of_a_failed_run_update_nothing(device, g, way):
+    index = g.placeholder("index", (), "int32")
+    lookup = sd.Executor(sd.take(g.constant([1.0, 2.0]), index), device=device)
+    other = g if "same" in way else sd.Graph()
+    x, total = other.placeholder("x", ()), other.state("total", ())
+    adding = sd.Executor(x, updates={total: total + x}, device=device)
+
+    def add(position):
+        if way == "one context":
+            with device.context(auto_barriers=True) as ctx:
+                ctx.run(adding, {x: ctx.run(lookup, {index: position})})
+        else:
+            found = lookup.run({index: position}, fetch=False)
+            with contextlib.suppress(IndexError):
+                if other is g:
+                    found.numpy()
+            adding.run({x: found}, fetch=False)
+
+    add(1)
+    add(2)
+    with pytest.raises(IndexError, match="take"):
+        total.value  # noqa: B018
+    assert total.value == 2
+
+
+def test_checks_follow_the_order_in_which_a_context_runs(device, g):
+    index, a, b = (g.placeholder(name, (), "int32") for name in ("index", "a", "b"))
+    lookup = sd.Executor(sd.take(g.constant([1, 2]), index), device=device)
+    adding = sd.Executor(a + b, device=device)
     with device.context() as ctx:
+        bad = ctx.run(lookup, {index: 2})
+        good = lookup.run({index: 0}, fetch=False)  # written later, and run first
+    total = adding.run({a: bad, b: good}, fetch=False)
+    for read in (total.numpy, total.numpy, lambda: g.constant(total)):
+        with pytest.raises(IndexError, match="take"):
+            read()
+    with device.context(auto_barriers=True) as ctx:
         ctx.fill(bad, 7)
-    assert int(bad) == 7
+        total = ctx.run(adding, {a: bad, b: good})
+    assert int(total) == 8
 
 
 def test_a_long_chain_of_unread_runs_keeps_no_more_than_a_short_one(device, g):
