@@ -9,6 +9,7 @@ import onnx  # noqa: F401
 import wgpu.backends.wgpu_native  # noqa: F401
 
 import sdgraph as sd
+import sdgraph.train
 from benchmarks.engines import Engine
 from benchmarks.workloads import Arrays
 
