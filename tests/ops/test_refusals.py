@@ -156,8 +156,10 @@ def test_symbolic_sizes_are_held_against_the_feeds(g, call, first, second):
 )
 def test_a_choice_by_a_symbolic_size_follows_the_feed(g, choose):
     x = g.placeholder("x", ("n",))
+    with pytest.warns(UserWarning, match="differ in Python"):
+        is_single = x.shape[0] == 1
     with pytest.raises(sd.GraphError, match=r"sd\.equal"):
-        choose(x.shape[0] == 1, -x, x)
+        choose(is_single, -x, x)
     y = choose(sd.equal(x.shape[0], 1), -x, x)
     found = [sd.run(y, {x: np.ones(n)}, device="numpy").tolist() for n in (1, 2)]
     assert found == [[-1], [1, 1]]
