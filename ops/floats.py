@@ -4,7 +4,7 @@ import numpy as np
 
 from sdgraph.base.dtypes import FLOATS, bool_
 from sdgraph.graph.building import builder
-from sdgraph.graph.operands import as_variable, promoted
+from sdgraph.graph.operands import as_variable, promoted, with_room
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.library import define
 from sdgraph.ops.arithmetic import sign
@@ -81,7 +81,7 @@ def isclose(
     x1: Operand, x2: Operand, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Variable:
     """Whether `abs(x1 - x2) <= atol + rtol * abs(x2)`. An infinity is close only to itself."""
-    a, b = map(widened, promoted(x1, x2, floating=True))
+    a, b = map(widened, promoted(*with_room(x1, x2), floating=True))
     close = where(isfinite(b), abs(a - b) <= atol + rtol * abs(b), a == b)
     return close | (isnan(a) & isnan(b)) if equal_nan else close
 

@@ -5,23 +5,12 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from sdgraph.base.dims import Dim
-from sdgraph.base.dtypes import (
-    DTYPES,
-    FLOATS,
-    Array,
-    DType,
-    common_dtype,
-    float16,
-    float32,
-    require_dtype,
-    to_array,
-)
+from sdgraph.base.dtypes import DTYPES, FLOATS, Array, DType, common_dtype, float16, require_dtype
 from sdgraph.base.exports import named
 from sdgraph.graph.building import core
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Gradients, Variables, register_op
-from sdgraph.graph.operands import cast, is_scalar, literal_of, promoted
+from sdgraph.graph.operands import cast, literal_of, outgrow_float16, promoted, with_room
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.scalars import Expr, Formula, apply_formula
 
@@ -131,24 +120,11 @@ def binary(
     op = _register(name, arity=2, numpy=numpy, wgsl=wgsl, derivative=derivative, **traits)
 
     def function(x1: Operand, x2: Operand, /) -> Variable:
-        if op.widens and (_outgrows(x1, x2) or _outgrows(x2, x1)):
-            wide = (cast(x, float32) if isinstance(x, Variable) else x for x in (x1, x2))
-            return cast(op.single(*wide), float16 if op.gives is None else op.gives)
+        if op.widens and outgrow_float16(x1, x2):
+            return cast(op.single(*with_room(x1, x2)), float16 if op.gives is None else op.gives)
         return op.single(x1, x2)
 
     return core(named(function, name, doc))
-
-
-def _outgrows(other: Operand, x: Operand) -> bool:
-    """Whether `other` would become float16, like `x`, and might overflow or lose its digits."""
-    if not (isinstance(x, Variable) and x.dtype == float16):
-        return False
-    if isinstance(other, Dim):
-        return True
-    if not is_scalar(other):
-        return (other if isinstance(other, Variable) else to_array(other)).dtype.kind == "i"
-    size, limits = abs(float(other)), np.finfo(float16)  # type: ignore[arg-type]
-    return 0 < size < float(limits.smallest_normal) or float(limits.max) < size < np.inf
 
 
 def _register(name: str, **attributes: Any) -> FormulaOp:

@@ -27,7 +27,7 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import AnchorOp, ElementwiseOp
 from sdgraph.graph.op import Variables, register_op
-from sdgraph.graph.operands import as_variable, cast, promoted
+from sdgraph.graph.operands import as_variable, cast, promoted, with_room
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.kernel import Kernel
 from sdgraph.kernels.library import define
@@ -164,7 +164,7 @@ def searchsorted(
     sorter: "Operand | None" = None,
 ) -> Variable:
     """Where each of `x2` would go in the vector `x1`, which is sorted, or which `sorter` sorts."""
-    known, queries = promoted(x1, x2)
+    known, queries = promoted(*with_room(x1, x2))
     if sorter is not None:
         sorter = expect_shape(as_variable(sorter, known.graph), known.shape, "sorter")
         known = take(known, sorter)
@@ -174,7 +174,7 @@ def searchsorted(
 @builder
 def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Variable:
     """Whether each element of `x1` is equal to some element of `x2`; with `invert`, to none."""
-    queries, known = promoted(x1, x2)
+    queries, known = promoted(*with_room(x1, x2))
     known = sort(known, None)
     first, last = searchsorted(known, queries), searchsorted(known, queries, "right")
     missing = (first == last) | isnan(queries)

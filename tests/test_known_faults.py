@@ -282,6 +282,13 @@ def test_float16_with_numbers_that_it_cannot_hold(any_device, g, size):
     assert all(sd.run(tests, {x: 32768, "rows": np.zeros(70_000)}, device=any_device))
 
 
+def test_float16_is_not_matched_with_an_integer_that_would_round_to_it(any_device, g):
+    x, n = g.placeholder("x", (2,), "float16"), g.placeholder("n", (2,), "int32")
+    outputs = [sd.isclose(x, n), sd.isin(n, x), sd.isin(x, n), sd.searchsorted(x, n)]
+    found = sd.run(outputs, {x: [7, 2048], n: [7, 2049]}, device=any_device)
+    assert [y.tolist() for y in found] == [[True, False]] * 3 + [[0, 2]]
+
+
 @pytest.mark.filterwarnings("error")
 def test_comparing_a_symbolic_size_warns_where_a_feed_could_change_the_answer(g):
     x = g.placeholder("x", ("rows", "columns"))

@@ -12,7 +12,17 @@ import numpy as np
 
 from sdgraph.base import dims
 from sdgraph.base.dims import Dim
-from sdgraph.base.dtypes import DType, bool_, float32, float64, int32, int64, promote, to_array
+from sdgraph.base.dtypes import (
+    DType,
+    bool_,
+    float16,
+    float32,
+    float64,
+    int32,
+    int64,
+    promote,
+    to_array,
+)
 from sdgraph.base.errors import GraphError
 from sdgraph.graph.tape import graph_being_built
 from sdgraph.graph.variable import Operand, Variable, call
@@ -74,6 +84,21 @@ def promoted(*operands: Operand, floating: bool = False) -> list[Variable]:
     return [cast(x, float32 if floating and dtype.kind != "f" else dtype) for x in variables]
 
 
+def outgrow_float16(x1: Operand, x2: Operand) -> bool:
+    """Whether promotion would make one of them float16, where it may overflow or lose digits."""
+    return any(
+        isinstance(x, Variable) and x.dtype == float16 and not _fits_float16(other)
+        for x, other in ((x1, x2), (x2, x1))
+    )
+
+
+def with_room(x1: Operand, x2: Operand) -> list[Operand]:
+    """The two as they are, or in float32 if they would outgrow float16."""
+    if not outgrow_float16(x1, x2):
+        return [x1, x2]
+    return [cast(x, float32) if isinstance(x, Variable) else x for x in (x1, x2)]
+
+
 def cast(x: Variable, dtype: DType) -> Variable:
     """`x` in `dtype`. Unlike `astype`, it adds no node where there is nothing to do."""
     return x if x.dtype == dtype else call("astype", x, dtype)
@@ -94,6 +119,15 @@ def _constant(graph: Graph, data: Operand, wide: bool) -> Variable:
     return (
         graph.constant(data, float64) if wide and array.dtype == float32 else graph.constant(array)
     )
+
+
+def _fits_float16(operand: Operand) -> bool:
+    if isinstance(operand, Dim):
+        return False
+    if not is_scalar(operand):
+        return (operand if isinstance(operand, Variable) else to_array(operand)).dtype.kind != "i"
+    size, limits = abs(float(operand)), np.finfo(float16)  # type: ignore[arg-type]
+    return not (0 < size < float(limits.smallest_normal) or float(limits.max) < size < np.inf)
 
 
 def _weak_dtype(scalar: object, other: DType) -> DType:

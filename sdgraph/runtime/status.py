@@ -48,17 +48,15 @@ class Status:
 
     def inherit(self, commands: Commands, checks: Iterable[Watched]) -> None:
         """Add what sets the word if one of `checks` has failed, so that it stops updates too."""
-        for each in checks:
-            if isinstance(each, Verdict) and (each.status, each.clearings) != (
-                self,
-                self.clearings,
-            ):
-                pipeline = self._gpu.pipeline(_INHERIT, ("read-only-storage", "storage"), "inherit")
-                words = [Binding(x.word.buffer, x.word.nbytes) for x in (each, self)]
-                commands.dispatch(pipeline, self._gpu.bind(pipeline, words), (1, 1, 1))
-                commands.barrier()
-                self.failures |= each.status.failures
-                self.unread = True
+        for verdict in (each for each in checks if isinstance(each, Verdict)):
+            if verdict.status is self and verdict.clearings == self.clearings:
+                continue  # the word still holds all that this copy of it does
+            pipeline = self._gpu.pipeline(_INHERIT, ("read-only-storage", "storage"), "inherit")
+            words = [Binding(x.word.buffer, x.word.nbytes) for x in (verdict, self)]
+            commands.dispatch(pipeline, self._gpu.bind(pipeline, words), (1, 1, 1))
+            commands.barrier()
+            self.failures |= verdict.status.failures
+            self.unread = True
 
 
 class Verdict:
