@@ -1,5 +1,6 @@
 """The supported dtypes, how they promote, and how host data is converted to them."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -76,7 +77,8 @@ def to_array(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     Only float precision may be lost. With no `dtype`, wide floats become float32, and integers
     become int32 where they fit.
     """
-    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+    # `np.ma` is imported at its first use, which takes as long as compiling a small kernel.
+    if "numpy.ma" in sys.modules and isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
         raise DTypeError("the array has masked elements; give them a value with .filled()")
     try:
         array = np.asarray(data)

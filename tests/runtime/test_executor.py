@@ -41,6 +41,7 @@ def model(g):
         ({"x": np.ones((5, 3), complex)}, "real numbers"),
         ({"x": np.full((5, 3), 1e300)}, "without loss"),
         ({"x": [[1, 2, 3], [4]]}, "rectangular"),
+        ({"x": np.ma.masked_equal(np.eye(5, 3), 0)}, "masked elements"),
         ({sd.Graph().placeholder("x", ()): 1}, "another graph"),
     ],
 )
