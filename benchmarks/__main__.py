@@ -13,6 +13,7 @@ from benchmarks.workloads import MAIN, WORKLOADS
 
 PEERS = ("tinygrad", "onnxruntime")
 ENGINES = ("ours", *PEERS, "pytorch")
+_COLD_STARTS = 3
 _HEADER = (
     "| workload | sdgraph, ms | tinygrad | ONNX Runtime | PyTorch CPU | lead | target "
     "| first call, s: ours / peer's | dispatches | share of peak |\n" + "|---" * 10 + "|"
@@ -34,6 +35,21 @@ def faster_peer(reports: Reports) -> Report | None:
     """The report of the WebGPU peer whose warm calls are faster, if any ran."""
     peers = [reports[peer] for peer in PEERS if peer in reports]
     return min(peers, key=lambda report: report.median, default=None)
+
+
+def repeat_first_calls(workload: str, reports: Reports) -> None:
+    """Make our first call and the faster peer's the medians of several, each in a new process."""
+    compared = (reports["ours"], faster_peer(reports))
+    firsts = {
+        name: [report.first]
+        for name, report in reports.items()
+        if any(report is other for other in compared)
+    }
+    for _ in range(_COLD_STARTS - 1):
+        for name, report in race(workload, list(firsts), cold=True, rounds=0).items():
+            firsts[name].append(report.first)
+    for name, times in firsts.items():
+        reports[name].first = statistics.median(times)
 
 
 def row(name: str, reports: Reports, best: peak.Peak) -> str:
@@ -75,7 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"by default all: {', '.join(WORKLOADS)}")
     parser.add_argument("--engines", nargs="*", choices=ENGINES[1:], default=ENGINES[1:])
-    parser.add_argument("--cold", action="store_true", help="give every run empty shader caches")
+    parser.add_argument("--cold", action="store_true", help="time first calls with empty caches")
     parser.add_argument("--chart", metavar="FILE", help="also draw the leads")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
@@ -87,6 +103,8 @@ def main() -> None:
         peaks.append(peak.measure())
         table[name] = reports = race(name, ["ours", *arguments.engines], cold=arguments.cold)
         check_agreement(name, reports)
+        if arguments.cold:
+            repeat_first_calls(name, reports)
         if peer := faster_peer(reports):
             leads[name] = peer.median / reports["ours"].median
 
