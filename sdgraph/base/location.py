@@ -33,4 +33,4 @@ def called_by_user() -> bool:
 
 @cache
 def _is_library(module: str) -> bool:
-    return module.partition(".")[0] in ("sdgraph", "contextlib")
+    return module.partition(".")[0] in ("sdgraph", "contextlib", "functools")

@@ -65,6 +65,7 @@ def test_with_no_adapter_auto_warns_once_and_wgpu_refuses():
     code = """
 from sdgraph.runtime import adapters
 adapters._adapters = list
+sd.Trainer(sd.Graph().parameter("w", value=1.0) ** 2, sd.optim.SGD(0.1)).step({})
 for _ in range(2):
     print(sd.run(sd.Graph().constant(1.0) + 1))
 try:
@@ -75,6 +76,7 @@ except sd.DeviceError as error:
     done = run_python(code)
     assert done.stdout.startswith("2.0\n2.0\nwgpu found no adapter; install")
     assert done.stderr.count("Warning") == 1
+    assert done.stderr.startswith("<string>:")
 
 
 @pytest.mark.kernels
