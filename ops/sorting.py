@@ -11,10 +11,10 @@ import numpy as np
 
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import (
-    FLOATS,
     Array,
     DType,
     common_dtype,
+    float16,
     float32,
     float64,
     int32,
@@ -47,19 +47,29 @@ define("""
 """)
 
 
+@dataclass(frozen=True)
+class SortKeyConfig(Config):
+    """The keys' dtype. It is fixed here, since `check_gradients` feeds every float as a float64."""
+
+    dtype: Literal["int32", "int64"] = "int32"
+
+
 @register_op("sort_key")
 class SortKey(ElementwiseOp):
     """An integer for each float, in the same order."""
 
+    config: SortKeyConfig
+
     def infer_dtypes(self, x: DType) -> Sequence[DType]:
-        require_dtype(x, FLOATS, "the dtype")
-        return [int64 if x == float64 else int32]
+        wide = self.config.dtype == "int64"
+        require_dtype(x, (float64,) if wide else (float16, float32), "the dtype")
+        return [int64 if wide else int32]
 
     def expression(self, x: str) -> str:
         return f"sort_key({x})"
 
     def reference(self, x: Array) -> Sequence[Array]:
-        wide, key = (float64, int64) if x.dtype == float64 else (float32, int32)
+        wide, key = (float64, int64) if self.config.dtype == "int64" else (float32, int32)
         beyond = np.asarray(np.inf, wide).view(key) + 1
         size = np.minimum(np.abs(x.astype(wide)).view(key), beyond)
         return [np.where(x < 0, -size, size)]
@@ -182,7 +192,9 @@ def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Variable:
 
 
 def _keys(x: Variable) -> Variable:
-    return SortKey().single(x) if x.dtype.kind == "f" else cast(x, promote(x.dtype, int32))
+    if x.dtype.kind != "f":
+        return cast(x, promote(x.dtype, int32))
+    return SortKey(dtype="int64" if x.dtype == float64 else "int32").single(x)
 
 
 def _order(x: Variable, axis: int, count: Size, descending: bool) -> Variable:

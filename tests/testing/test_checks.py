@@ -175,6 +175,11 @@ def test_a_wrong_second_derivative_needs_order_two(data):
         lambda x: sd.tanh(sd.astype(x, "float16")),
         lambda x: sd.astype(x, "float64") ** 3,
         lambda x: sd.scan(lambda carry, row: (sd.tanh(carry * row), carry), x[0], x)[1],
+        lambda x: sd.sort(x, axis=0),
+        lambda x: sd.top_k(x, 3).values,
+        lambda x: sd.median(x, axis=1),
+        lambda x: x * sd.searchsorted(np.float32([-0.7, 0.1, 0.9]), x),
+        lambda x: sd.scan(lambda carry, row: (sd.sort(carry) + row, carry), x[0], x)[1],
     ],
 )
 def test_right_gradients_pass_where_differences_are_awkward(g, data, function):
