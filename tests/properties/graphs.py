@@ -176,7 +176,8 @@ class Sample:
             np.abs(values[x].astype(float)).max() for values in (self.values, self._second)
         )
         if not self.exact:
-            return x if largest < 8 else self._add(lambda xp, x: x / float(largest), x)
+            # Not to exactly 1, where x and its powers tie, and a maximum of them has a kink.
+            return x if largest < 8 else self._add(lambda xp, x: x / float(1.1 * largest), x)
         if largest > 30:
             return self._add(lambda xp, x: cast(xp, cast(xp, x, "int32") % 13 - 6, dtype), x)
         return x if x.dtype == dtype else self._add(lambda xp, x: cast(xp, x, dtype), x)
