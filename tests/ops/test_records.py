@@ -65,3 +65,11 @@ def test_two_orders_of_gradients_match_finite_differences(record):
                 )
                 slope = (ahead - behind) / (2 * step)
                 assert np.sum(gradient * direction) == pytest.approx(slope, rel=1e-5, abs=1e-6)
+
+
+@every_record
+def test_check_gradients_accuses_no_built_in_op(record):
+    for built in (Built(record, case) for case in record.cases):
+        if built.differentiable:
+            outputs = [y for y in built.outputs if y.dtype.kind == "f"]
+            sd.testing.check_gradients(outputs, built.inputs, built.feeds, device="numpy")
