@@ -31,20 +31,15 @@ def check_agreement(workload: str, reports: Reports) -> None:
                 raise SystemExit(f"{engine} and sdgraph disagree on {workload}")
 
 
-def faster_peer(reports: Reports) -> Report | None:
-    """The report of the WebGPU peer whose warm calls are faster, if any ran."""
-    peers = [reports[peer] for peer in PEERS if peer in reports]
-    return min(peers, key=lambda report: report.median, default=None)
+def faster_peer(reports: Reports) -> str | None:
+    """The WebGPU peer whose warm calls are faster, if any ran."""
+    peers = [peer for peer in PEERS if peer in reports]
+    return min(peers, key=lambda peer: reports[peer].median, default=None)
 
 
 def repeat_first_calls(workload: str, reports: Reports) -> None:
     """Make our first call and the faster peer's the medians of several, each in a new process."""
-    compared = (reports["ours"], faster_peer(reports))
-    firsts = {
-        name: [report.first]
-        for name, report in reports.items()
-        if any(report is other for other in compared)
-    }
+    firsts = {name: [reports[name].first] for name in ("ours", faster_peer(reports)) if name}
     for _ in range(_COLD_STARTS - 1):
         for name, report in race(workload, list(firsts), cold=True, rounds=0).items():
             firsts[name].append(report.first)
@@ -59,9 +54,9 @@ def row(name: str, reports: Reports, best: peak.Peak) -> str:
     cells = [
         name,
         *(f"{reports[e].median * 1e3:.4g}" if e in reports else "" for e in ENGINES),
-        f"{peer.median / ours.median:.1f}x" if peer else "",
+        f"{reports[peer].median / ours.median:.1f}x" if peer else "",
         f"{workload.target:g}x" if workload.target else "",
-        f"{ours.first:.2f}" + (f" / {peer.first:.2f}" if peer else ""),
+        f"{ours.first:.2f}" + (f" / {reports[peer].first:.2f}" if peer else ""),
         str(ours.dispatches),
         f"{share / ours.kernels:.0%}" if share else "",
     ]
@@ -106,7 +101,7 @@ def main() -> None:
         if arguments.cold:
             repeat_first_calls(name, reports)
         if peer := faster_peer(reports):
-            leads[name] = peer.median / reports["ours"].median
+            leads[name] = reports[peer].median / reports["ours"].median
 
     # The best of the whole run, since a peak taken at a busy moment would flatter every share.
     adapter, best = sd.Device("wgpu").name, peak.Peak(*map(max, zip(*peaks, strict=True)))
