@@ -24,6 +24,7 @@ from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import Index, counter, flatten, setting, unflatten
 from sdgraph.kernels.kernel import Kernel, Launch
 from sdgraph.kernels.library import define
+from sdgraph.kernels.scalars import wrap
 from sdgraph.kernels.values import Tensor, Value
 
 Target = Literal["output", "query", "key", "value"]
@@ -339,4 +340,6 @@ class _Printer:
             for lanes in ["xyzw"] if width % 4 == 0 else "xyzw":
                 lane = "xyzw".index(lanes[0])
                 with code.block(f"if (4 * block + {lane} < {width})"):
-                    code.store(tensor, start + lane, [f"sum.{name}" for name in lanes])
+                    code.store(
+                        tensor, start + lane, [wrap(f"sum.{x}", tensor.dtype) for x in lanes]
+                    )

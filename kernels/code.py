@@ -33,9 +33,6 @@ fn main(
     @builtin(num_workgroups) workgroup_count: vec3<u32>,
     @builtin(local_invocation_id) local_id: vec3<u32>,
 )"""
-_OPAQUE = """\
-// The float with these bits, hidden from the driver's constant folding.
-fn opaque(bits: u32) -> f32 {{ return bitcast<f32>(bits | u32(arrayLength(&{buffer}) == 0u)); }}"""
 
 
 @dataclass
@@ -98,6 +95,7 @@ class Code:
                 let workgroup = i32(workgroup_id.y * workgroup_count.x + workgroup_id.x);
                 let local = i32(local_id.x);
                 let invocation = workgroup * {self.workgroup_size} + local;
+                unknown_zero = workgroup_id.z << 29u;
             """)
             yield
 
@@ -264,11 +262,9 @@ class Code:
             header.append(f"@group(0) @binding({len(bound)}) var<uniform> sizes: Sizes;")
             header.append(f"struct Sizes {{ {fields} }}")
         body = "\n\n".join(self._declarations)
-        functions = library.used_by(body)
-        if any("opaque(" in text for text in (body, *functions)):
-            functions.insert(0, _OPAQUE.format(buffer=self._bindings[writes[0]].name))
+        header.append("var<private> unknown_zero: u32;")
         return Launch(
-            source="\n\n".join(["\n".join(header), *functions, body]) + "\n",
+            source="\n\n".join(["\n".join(header), *library.used_by(body), body]) + "\n",
             reads=tuple(reads),
             writes=tuple(writes),
             uniforms=tuple(map(Dim.of, self._uniforms)),

@@ -17,7 +17,7 @@ from sdgraph.kernels.index import counter, setting, unflatten
 from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.library import define
 from sdgraph.kernels.row_schedules import RowSchedule
-from sdgraph.kernels.rows import Reduction, Rows
+from sdgraph.kernels.rows import Rows, sum_of_parts
 from sdgraph.kernels.rules import typical_sizes, vector_width
 from sdgraph.kernels.scalars import Expr, wrap
 from sdgraph.kernels.tiling import DEPTH, Problem, Tiling, choose_tiling, other_tilings, split
@@ -72,8 +72,7 @@ class Contraction(Kernel[Tiling]):
         partials = Tensor((parts, outputs), float32, "partial products")
         partial = Result(partials.shape, float32)
         product = Contraction(self.left, self.right, partial, Epilogue(((partials, partial),)))
-        reduction = Reduction(partials.permute((1, 0)), "{0} + {1}", 0, self.result, False)
-        total = Rows([reduction], self.epilogue, Epilogue(()))
+        total = Rows([sum_of_parts(partials, self.result)], self.epilogue, Epilogue(()))
         return [
             _Printer(product, schedule, parts).launch(),
             *total.launches(RowSchedule(schedule.workgroup_size, across=vector_width(outputs))),

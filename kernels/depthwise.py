@@ -23,7 +23,7 @@ from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import Index, counter, flatten, setting, unflatten
 from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.row_schedules import RowSchedule
-from sdgraph.kernels.rows import Reduction, Rows
+from sdgraph.kernels.rows import Rows, sum_of_parts
 from sdgraph.kernels.rules import BUSY, vector_width
 from sdgraph.kernels.scalars import wrap
 from sdgraph.kernels.values import Result, Tensor, Value
@@ -236,5 +236,5 @@ class SumOverPositions(_Depthwise, Kernel[StripSchedule]):
     def _total(self, count: int) -> tuple[Tensor, Rows]:
         """The sums of the strips, and the kernel that adds them up."""
         partials = Tensor((setting("strips", count), self.result.size), float32, "partial sums")
-        reduction = Reduction(partials.permute((1, 0)), "{0} + {1}", 0, self.result, False)
+        reduction = sum_of_parts(partials, self.result)
         return partials, Rows([reduction], self.epilogue, Epilogue(()))

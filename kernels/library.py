@@ -2,6 +2,11 @@
 
 Drivers compile shaders as if NaN and infinity did not exist: `x != x` is false and `max` drops a
 NaN. So the functions here test a float's bits, and choose with `select`.
+
+Drivers also regroup arithmetic as if it were exact, which turns `(1 - p) + 1e-8` into `1 - p`. They
+cannot look through integer arithmetic with a number that they do not know, so every generated
+shader has an `unknown_zero`. It is `workgroup_id.z`, since our grids have only two axes, shifted
+into a float's exponent: Direct3D's compiler takes the bits of any small integer for a zero.
 """
 
 import re
@@ -40,6 +45,15 @@ def used_by(source: str) -> list[str]:
 
 
 define("""
+    // The float with these bits, hidden from the driver's constant folding.
+    fn opaque(bits: u32) -> f32 { return bitcast<f32>(bits + unknown_zero); }
+
+    // x as a finished float32, which no driver can regroup or fuse with the arithmetic after it.
+    fn round_f32(x: f32) -> f32 { return opaque(bitcast<u32>(x)); }
+
+    // The value of x, which the driver cannot tell to be x. It would fold x - x to 0, even for NaN.
+    fn disguise(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ unknown_zero); }
+
     fn magnitude_bits(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
     fn is_nan(x: f32) -> bool { return magnitude_bits(x) > 0x7f800000u; }
     fn is_inf(x: f32) -> bool { return magnitude_bits(x) == 0x7f800000u; }
@@ -50,9 +64,6 @@ define("""
     fn infinity() -> f32 { return opaque(0x7f800000u); }
     fn max_f32(a: f32, b: f32) -> f32 { return select(nan(), max(a, b), ordered(a, b)); }
     fn min_f32(a: f32, b: f32) -> f32 { return select(nan(), min(a, b), ordered(a, b)); }
-
-    // The value of x, which the driver cannot tell to be x. It would fold x - x to 0, even for NaN.
-    fn disguise(x: f32) -> f32 { return opaque(bitcast<u32>(x)); }
 
     // Not by merging the bits under a mask, which Mesa 22.3 sometimes miscompiles for AVX-512.
     fn copy_sign(magnitude: f32, sign: f32) -> f32 {

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size, Sizes, ceil_divide, evaluate
-from sdgraph.base.dtypes import DType, accumulator
+from sdgraph.base.dtypes import DType, accumulator, float32
 from sdgraph.base.errors import LimitError
 from sdgraph.base.shapes import Shape
 from sdgraph.kernels.code import Code
@@ -26,6 +26,7 @@ from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.row_schedules import RowProblem, RowSchedule, choose_row_schedule
 from sdgraph.kernels.rules import workgroup_sizes
 from sdgraph.kernels.scalars import Expr, Formula, apply_formula, wgsl_type, wrap
+from sdgraph.kernels.summation import PLAIN_TERMS
 from sdgraph.kernels.values import Result, Tensor, Value
 
 _Item = TypeVar("_Item")
@@ -38,7 +39,7 @@ class Reduction:
     """Combines each row of `operand`, a matrix, into one element of `result`.
 
     `contiguous` says that a row's elements are neighbours in memory, and `run` is the size of the
-    last of the axes that a row is made of.
+    last of the axes that a row is made of. With `is_sum`, long rows of floats are compensated.
     """
 
     operand: Value
@@ -47,6 +48,7 @@ class Reduction:
     result: Result
     contiguous: bool
     run: Size = 1
+    is_sum: bool = False
 
     @property
     def dtype(self) -> DType:
@@ -56,6 +58,12 @@ class Reduction:
     def combined(self, a: str, b: str) -> str:
         """WGSL for the combination of two totals."""
         return apply_formula(self.combine, self.dtype, a, b)
+
+
+def sum_of_parts(partials: Tensor, result: Result) -> Reduction:
+    """Adds up the rows of `partials`, which a kernel that was split has left one for each part."""
+    terms = partials.permute((1, 0))
+    return Reduction(terms, "{0} + {1}", 0, result, contiguous=False, is_sum=True)
 
 
 @dataclass(eq=False)
@@ -191,6 +199,8 @@ class _Printer:
         """Combine the columns that `walk` visits, for each of this invocation's rows."""
         code, reduction = self.code, self.kernel.reductions[number]
         width = self.schedule.along if walk == self._columns else 1
+        if reduction.is_sum and reduction.dtype.kind == "f" and self._is_long(matrix.shape[1]):
+            return self._compensated_total(number, matrix, walk, width)
         # Neighbours in a row get a total each, which shortens the chains of additions.
         own = [n * self.kernel.problem.contiguous for n in range(width)]
         names = [[f"total{number}_{row}_{n}" for n in own] for row in range(len(self.rows))]
@@ -207,6 +217,25 @@ class _Printer:
         distinct = map(dict.fromkeys, names)
         totals = (reduce(lambda a, b: f"({reduction.combined(a, b)})", row) for row in distinct)
         return [self._share(number, code.snapshot(total, reduction.dtype)) for total in totals]
+
+    def _is_long(self, length: Size) -> bool:
+        """Whether one total may get more terms of a row than can be added plainly."""
+        totals = self.schedule.team * (self.schedule.along if self.kernel.problem.contiguous else 1)
+        return bool(self.partials) or not isinstance(length, int) or length > PLAIN_TERMS * totals
+
+    def _compensated_total(self, number: int, matrix: Value, walk: _Walk, width: int) -> list[Expr]:
+        """`_total` for a long sum. The elements of a step go in as one term."""
+        code, names = self.code, [f"total{number}_{row}" for row in range(len(self.rows))]
+        for name in names:
+            code.line(f"var {name} = vec2({code.zero(float32)});")
+
+        def step(first: Size) -> None:
+            for row, name in zip(self.rows, names, strict=True):
+                term = " + ".join(matrix.at(code, (row, first + lane)) for lane in range(width))
+                code.line(f"{name} = add_compensated({name}, {term});")
+
+        walk(step)
+        return [self._share(number, code.snapshot(f"{name}.x", float32)) for name in names]
 
     def _columns(self, step: Callable[[Size], None]) -> None:
         """Visit this invocation's share of its part of the row."""

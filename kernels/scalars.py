@@ -67,12 +67,18 @@ def literal(value: float, dtype: DType) -> str:
     with np.errstate(over="ignore"):
         number = np.float32(dtype.type(value))
     if np.isfinite(number) and abs(number) >= np.finfo(float32).tiny:
-        return f"{float(number):.9g}f"
+        return _float_text(number)
     return f"opaque({int(number.view(np.uint32)):#x}u)"
 
 
+def _float_text(number: np.float32) -> str:
+    """Nine digits name a float32. Tint refuses them for the greatest, as they lie just above it."""
+    digits = 9 if abs(number) < np.finfo(float32).max else 17
+    return f"{float(number):.{digits}g}f"
+
+
 def wrap(text: str, dtype: DType) -> str:
-    """The result of arithmetic in a wider register, brought back to the range of `dtype`."""
-    if dtype == float16:
-        return f"round_f16({text})"
+    """The result of arithmetic in a register, rounded or wrapped to a value of `dtype`."""
+    if dtype.kind == "f":
+        return f"round_f{8 * dtype.itemsize}({text})"
     return f"({text}) & 255u" if dtype == uint8 else text

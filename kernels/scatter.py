@@ -2,20 +2,23 @@
 
 There are no float atomics. Every output element belongs to one invocation, which reads all the
 positions in order and applies those that are its own. So repeats combine in a fixed order.
+
+A sum of many floats is compensated, in a second array like the output.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Sizes, ceil_divide, evaluate
+from sdgraph.base.dims import Size, Sizes, ceil_divide
 from sdgraph.base.shapes import evaluate_shape
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import flatten, setting, unflatten
 from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.pointwise import Pointwise, PointwiseSchedule
 from sdgraph.kernels.rules import power_of_two, vector_width
-from sdgraph.kernels.scalars import Formula, apply_formula, wrap
-from sdgraph.kernels.values import Tensor, Value
+from sdgraph.kernels.scalars import Expr, Formula, apply_formula, wrap
+from sdgraph.kernels.summation import PLAIN_TERMS
+from sdgraph.kernels.values import Computed, Tensor, Value
 
 #: The positions that one dispatch goes through.
 _CHUNK = 1 << 14
@@ -29,13 +32,14 @@ class ScatterSchedule:
     width: int
     owners: int
     chunks: int
+    compensated: bool
 
 
 @dataclass(eq=False)
 class Scatter(Kernel[ScatterSchedule]):
     """`output[a, positions[a, m], c]` is combined with `updates[a, m, c]`, starting from `base`.
 
-    With `in_place`, `output` holds `base` already.
+    With `in_place`, `output` holds `base` already. `is_sum` says that `combine` adds.
     """
 
     base: Value
@@ -43,31 +47,43 @@ class Scatter(Kernel[ScatterSchedule]):
     updates: Value
     combine: Formula
     output: Tensor
+    is_sum: bool = False
     in_place: bool = False
 
     def schedule(self, device: DeviceInfo, sizes: Sizes) -> ScatterSchedule:
         gpu = device.schedule == "gpu"
         batch, count, columns = evaluate_shape(self.updates.shape, sizes)
+        rows = evaluate_shape(self.base.shape, sizes)[1]
         width = vector_width(self.updates.shape[2])
         wanted = (1 << 14 if gpu else 32) // max(batch * columns // width, 1)
-        owners = power_of_two(min(wanted, evaluate(self.base.shape[1], sizes)))
         size = device.workgroup_size or (64 if gpu else 8)
-        return ScatterSchedule(size, width, owners, -(-count // _CHUNK))
+        # An edit in place must cost no more than its updates, so it gets no larger second array.
+        many = count > PLAIN_TERMS and not (self.in_place and rows > count)
+        compensated = self.is_sum and self.output.dtype.kind == "f" and many
+        owners, chunks = power_of_two(min(wanted, rows)), -(-count // _CHUNK)
+        return ScatterSchedule(size, width, owners, chunks, compensated)
 
     def launches(self, schedule: ScatterSchedule) -> list[Launch]:
-        edits = [self._apply(schedule, chunk * _CHUNK) for chunk in range(schedule.chunks)]
-        if self.in_place:
+        output, lost = self.output, None
+        stores = [] if self.in_place else [(output, self.base)]
+        if schedule.compensated:
+            lost = replace(output, name="lost digits", guarded=False)
+            zeros = Computed(lost.shape, lost.dtype, lambda code, _: code.zero(output.dtype))
+            stores.append((lost, zeros))
+        edits = [self._apply(schedule, chunk * _CHUNK, lost) for chunk in range(schedule.chunks)]
+        if not stores:
             return edits
-        copy = Pointwise(self.output.size, Epilogue(((self.output, self.base),)))
+        copy = Pointwise(output.size, Epilogue(tuple(stores)))
         return copy.launches(PointwiseSchedule(schedule.workgroup_size, schedule.width)) + edits
 
-    def _apply(self, schedule: ScatterSchedule, first: int) -> Launch:
+    def _apply(self, schedule: ScatterSchedule, first: int, lost: Tensor | None) -> Launch:
         code, width = Code(schedule.workgroup_size, vectorise=schedule.width > 1), schedule.width
         batch, count, columns = self.updates.shape
-        owners, dtype = setting("owners", schedule.owners), self.output.dtype
+        owners = setting("owners", schedule.owners)
         total = batch * owners * (columns // width)
         with code.main():
-            code.will_store(self.output, width)
+            for tensor in filter(None, (self.output, lost)):
+                code.will_store(tensor, width)
             own = code.own_position(total)
             item, owner, column = unflatten(own, (batch, owners, columns // width))
             start = code.index(setting("first", first))
@@ -79,10 +95,22 @@ class Scatter(Kernel[ScatterSchedule]):
                     row = code.counter("row", position, self.base.shape[1])
                     address = flatten((item, row, column * width), self.base.shape)
                     step = code.counter("step", code.index(update), count)  # keeps loads in here
-                    values = []
-                    for lane in range(width):
-                        old = code.reload(self.output, address + lane)
-                        new = self.updates.at(code, (item, step, column * width + lane))
-                        values.append(wrap(apply_formula(self.combine, dtype, old, new), dtype))
-                    code.store(self.output, address, values)
+                    indices = [(item, step, column * width + lane) for lane in range(width)]
+                    self._combine(code, address, [self.updates.at(code, i) for i in indices], lost)
         return code.finish(ceil_divide(total, schedule.workgroup_size), work=total * count)
+
+    def _combine(self, code: Code, address: Size, new: list[Expr], lost: Tensor | None) -> None:
+        """Put the `new` elements into the output, from `address` on."""
+        dtype, results = self.output.dtype, []
+        for lane, element in enumerate(new):
+            old = code.reload(self.output, address + lane)
+            if lost:
+                total = f"vec2({old}, {code.reload(lost, address + lane)})"
+                results.append(code.snapshot(f"add_compensated({total}, {element})", dtype))
+            else:
+                results.append(
+                    code.snapshot(apply_formula(self.combine, dtype, old, element), dtype)
+                )
+        if lost:
+            code.store(lost, address, [f"{total}.y" for total in results])
+        code.store(self.output, address, [wrap(f"{x}.x" if lost else x, dtype) for x in results])

@@ -141,21 +141,40 @@ def can_vectorise(dtype: DType) -> bool:
     return dtype != int64
 
 
+# WGSL's own conversions may flush small float16s to zero, and promise nothing for infinity and NaN.
 define("""
+    // The float16 in the low half of a word.
+    fn f32_from_f16(word: u32) -> f32 {
+        let size = word & 0x7fffu;
+        let normal = (size << 13u) + select(0x38000000u, 0x70000000u, size >= 0x7c00u);
+        let subnormal = bitcast<u32>(f32(i32(size)) * 0x1p-24f);
+        return bitcast<f32>(select(normal, subnormal, size < 0x400u) + ((word >> 15u) << 31u));
+    }
+
+    // The 16 bits of a value that a float16 can hold.
+    fn f16_bits(x: f32) -> u32 {
+        let size = magnitude_bits(x);
+        let normal = select(min((size >> 13u) - 0x1c000u, 0x7c00u), 0x7e00u, is_nan(x));
+        let subnormal = (size - (size & 0x7f800000u) + 0x800000u) >> min(126u - (size >> 23u), 31u);
+        return select(normal, subnormal, size < 0x38800000u) + select(0u, 0x8000u, sign_bit(x));
+    }
+
     fn unpack_f16(words: vec2<u32>) -> vec4<f32> {
-        return vec4(unpack2x16float(words.x), unpack2x16float(words.y));
+        let first = vec2(f32_from_f16(words.x), f32_from_f16(words.x >> 16u));
+        return vec4(first, f32_from_f16(words.y), f32_from_f16(words.y >> 16u));
     }
 
     fn pack_f16(x: vec4<f32>) -> vec2<u32> {
-        return vec2(pack2x16float(x.xy), pack2x16float(x.zw));
+        let high = vec2(f16_bits(x.y), f16_bits(x.w)) << vec2(16u);
+        return vec2(f16_bits(x.x), f16_bits(x.z)) + high;
     }
 
     fn half_f16(word: u32, address: i32) -> f32 {
-        return unpack2x16float(word >> (u32(address & 1) * 16u)).x;
+        return f32_from_f16(word >> (u32(address & 1) * 16u));
     }
 
     // The bits to flip in `word` so that its half at `address` holds `x`.
     fn change_f16(word: u32, address: i32, x: f32) -> u32 {
-        return (word ^ pack2x16float(vec2(x))) & (0xffffu << (u32(address & 1) * 16u));
+        return (word ^ (f16_bits(x) * 0x10001u)) & (0xffffu << (u32(address & 1) * 16u));
     }
 """)

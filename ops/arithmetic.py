@@ -43,6 +43,12 @@ MINIMUM = {
 }
 
 define("""
+    // GPUs multiply by the reciprocal, which they flush to zero for a divisor above 2^126.
+    fn divide_f32(a: f32, b: f32) -> f32 {
+        let scale = select(1.0, 0.25, magnitude_bits(b) > 0x7e800000u);
+        return round_f32(a * scale) / disguise(b * scale);
+    }
+
     fn sign_f32(x: f32) -> f32 { return select(f32(x > 0.0) - f32(x < 0.0), x, is_nan(x)); }
 
     fn sign_i64(x: vec2<u32>) -> vec2<u32> {
@@ -62,11 +68,10 @@ subtract = binary(
     "subtract",
     "`x1 - x2`.",
     np.subtract,
-    {"int64": "subtract_i64({0}, {1})", "other": "{0} - {1}"},
+    {"int64": "subtract_i64({0}, {1})", "float": "{0} - disguise({1})", "other": "{0} - {1}"},
     lambda g, a, b, y: [g, -g],
     takes=NUMBERS,
     neutral=(None, 0),
-    cancels=True,
 )
 multiply = binary(
     "multiply",
@@ -80,11 +85,10 @@ divide = binary(
     "divide",
     "`x1 / x2`. Integers give float32.",
     np.divide,
-    "{0} / {1}",
+    "divide_f32({0}, {1})",
     lambda g, a, b, y: [g / b, -(g / b) * y],
     takes=FLOATS,
     neutral=(None, 1),
-    cancels=True,
 )
 maximum = binary("maximum", "The greater of each pair; NaN wins.", np.maximum, MAXIMUM, _share)
 minimum = binary("minimum", "The lesser of each pair; NaN wins.", np.minimum, MINIMUM, _share)

@@ -42,6 +42,9 @@ define("""
         return select(select(top, negate_i64(words), sign_bit(x)), vec2(0u), is_nan(x));
     }
 
+    // Both halves convert exactly, so only their sum rounds. SwiftShader's own would round twice.
+    fn f32_from_u32(x: u32) -> f32 { return f32(i32(x >> 16u)) * 65536.0 + f32(i32(x & 0xffffu)); }
+
     // The top 32 bits, with the rest ORed into the last, round as the whole number would.
     fn f32_from_i64(x: vec2<u32>) -> f32 {
         let negative = bitcast<i32>(x.y) < 0;
@@ -49,8 +52,8 @@ define("""
         let zeros = countLeadingZeros(size.y) & 31u;
         let rest = u32((size.x << zeros) != 0u);
         let top = (size.y << zeros) | ((size.x >> 1u) >> (31u - zeros)) | rest;
-        let large = f32(top) * bitcast<f32>((159u - zeros) << 23u);
-        return select(large, f32(size.x), size.y == 0u) * select(1.0, -1.0, negative);
+        let large = round_f32(f32_from_u32(top)) * bitcast<f32>((159u - zeros) << 23u);
+        return select(large, f32_from_u32(size.x), size.y == 0u) * select(1.0, -1.0, negative);
     }
 """)
 

@@ -29,9 +29,8 @@ define("""
     }
 
     fn nextafter_f16(a: f32, b: f32) -> f32 {
-        let both = pack2x16float(vec2(a, b));
-        let bits = step_bits(both & 0xffffu, both >> 16u, 0x8000u);
-        return select(nan(), unpack2x16float(bits).x, ordered(a, b));
+        let bits = step_bits(f16_bits(a), f16_bits(b), 0x8000u);
+        return select(nan(), f32_from_f16(bits), ordered(a, b));
     }
 """)
 

@@ -40,8 +40,6 @@ class FormulaOp(ElementwiseOp):
     gives: ClassVar[DType | None] = None
     #: For each input, the literal that makes the op return its other input.
     neutral: ClassVar[tuple[int | None, ...]] = ()
-    #: Whether a driver would fold it to a constant when both inputs are the same.
-    cancels: ClassVar[bool] = False
     #: Whether its result in float16 is its result in float32, rounded.
     widens: ClassVar[bool] = True
 
@@ -54,10 +52,7 @@ class FormulaOp(ElementwiseOp):
         return [dtype if self.gives is None else self.gives]
 
     def expression(self, *operands: Expr) -> str:
-        first, *others = operands
-        if first.dtype.kind == "f" and others == [first] and self.cancels:
-            return apply_formula(self.wgsl, first.dtype, first, f"disguise({first})")
-        return apply_formula(self.wgsl, first.dtype, *operands)
+        return apply_formula(self.wgsl, operands[0].dtype, *operands)
 
     def reference(self, *arrays: Array) -> Sequence[Array]:
         dtype = arrays[0].dtype if self.gives is None else self.gives

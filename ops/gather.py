@@ -5,8 +5,8 @@ The primitives work on arrays of shape `(batch, rows, columns)`, with int32 posi
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -26,7 +26,6 @@ from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import Index
-from sdgraph.kernels.kernel import Kernel
 from sdgraph.kernels.scalars import Expr, Formula
 from sdgraph.kernels.scatter import Scatter
 from sdgraph.kernels.values import Tensor, Value
@@ -89,6 +88,7 @@ class ScatterRows(EditOp):
     """A copy of `base`, with each `updates[a, m, c]` in turn put into `[a, positions[a, m], c]`."""
 
     config: ScatterConfig
+    scratch_buffers = 1
 
     def infer_dtypes(self, base: DType, positions: DType, updates: DType) -> Sequence[DType]:
         require_dtype(positions, (int32,), "the positions' dtype")
@@ -98,13 +98,12 @@ class ScatterRows(EditOp):
         require_shape(updates, _gathered_shape(base, positions), "the updates")
         return [base]
 
-    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Kernel[Any]:
-        base, positions, updates = inputs
-        return Scatter(base, positions, updates, _FORMULAS[self.config.mode], outputs[0])
+    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Scatter:
+        (base, positions, updates), mode = inputs, self.config.mode
+        return Scatter(base, positions, updates, _FORMULAS[mode], outputs[0], is_sum=mode == "add")
 
-    def kernel_in_place(self, inputs: Sequence[Value], target: Tensor) -> Kernel[Any]:
-        base, positions, updates = inputs
-        return Scatter(base, positions, updates, _FORMULAS[self.config.mode], target, in_place=True)
+    def kernel_in_place(self, inputs: Sequence[Value], target: Tensor) -> Scatter:
+        return replace(self.kernel(inputs, [target]), in_place=True)
 
     def reference(self, base: Array, positions: Array, updates: Array) -> Sequence[Array]:
         result, key = base.copy(), (np.arange(len(base))[:, None], positions)
@@ -112,6 +111,10 @@ class ScatterRows(EditOp):
             last = np.full(base.shape[:2], -1)  # NumPy does not say which of two assignments wins
             np.maximum.at(last, key, np.arange(positions.shape[1]))
             result[key] = updates[key[0], last[key]]
+        elif self.config.mode == "add" and base.dtype.kind == "f":
+            wide = base.astype(np.float64)
+            np.add.at(wide, key, updates.astype(np.float64))
+            result = wide.astype(base.dtype)
         else:
             ufuncs = {"add": np.add, "max": np.maximum, "min": np.minimum}
             ufuncs[self.config.mode].at(result, key, updates)

@@ -91,8 +91,8 @@ class Reduce(ReductionOp):
         inner = [axis for axis, size in enumerate(operand.shape) if size != 1][-1:]
         contiguous = not set(inner) & set(kept)
         run = next((n for axis in reversed(reduced) if (n := operand.shape[axis]) != 1), 1)
-        identity = self.identity(operand.dtype)
-        return Reduction(matrix, self.combine, identity, result, contiguous, run)
+        identity, is_sum = self.identity(operand.dtype), self.ufunc is np.add
+        return Reduction(matrix, self.combine, identity, result, contiguous, run, is_sum)
 
     def reference(self, x: Array) -> Sequence[Array]:
         config, wide = self.config, np.float64 if x.dtype.kind == "f" else x.dtype

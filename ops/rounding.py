@@ -103,7 +103,8 @@ define("""
     fn floor_divide_f32(a: f32, b: f32) -> f32 {
         let rest = fmod_f32(a, b);
         let negative = sign_bit(a) != sign_bit(b);
-        let size = round(abs((a - rest) / b)) + f32(negative & (magnitude_bits(rest) != 0u));
+        let whole = round(abs(divide_f32(a - rest, b)));
+        let size = whole + f32(negative & (magnitude_bits(rest) != 0u));
         return select(copy_sign(size, select(1.0, -1.0, negative)), a / b, magnitude_bits(b) == 0u);
     }
 """)
@@ -130,10 +131,9 @@ floor_divide = binary(
         "uint8": "floor_divide_u32({0}, {1})",
         "int32": "floor_divide_i32({0}, {1})",
         "int64": "floor_divide_i64({0}, {1})",
-        "float": "floor_divide_f32({0}, {1})",
+        "float": "floor_divide_f32({0}, disguise({1}))",
     },
     takes=NUMBERS,
-    cancels=True,
 )
 remainder = binary(
     "remainder",

@@ -75,10 +75,13 @@ class ElementwiseOp(InlineOp):
         return [broadcast_shapes(*shapes)]
 
     def element(self, code: Code, inputs: Sequence[Value], output: ArrayType, index: Index) -> Expr:
-        text = self.expression(*(x.at(code, broadcast_index(index, x.shape)) for x in inputs))
+        operands = [x.at(code, broadcast_index(index, x.shape)) for x in inputs]
+        text = self.expression(*operands)
         if not isinstance(text, str):
             raise ConfigError(f"{self.name}: expression() must return WGSL text, got {text!r:.80}")
-        if not type(self).__module__.startswith("sdgraph."):
+        if any(text == x and x.dtype == output.dtype for x in operands):
+            return Expr(text, output.dtype)
+        if self.is_custom():
             text = f"{wgsl_type(output.dtype)}({text})"  # a user's text may be a bare number
         return code.let(wrap(text, output.dtype), output.dtype)
 
