@@ -21,7 +21,7 @@ from sdgraph.base.dtypes import bool_, float32
 from sdgraph.base.shapes import evaluate_shape, size_of
 from sdgraph.kernels.attention_tiling import MAX_WIDTH, Extents, SweepTiling, choose_tiling
 from sdgraph.kernels.code import Code
-from sdgraph.kernels.index import Index, counter, flatten, setting, unflatten
+from sdgraph.kernels.index import Index, counter, flatten, unflatten
 from sdgraph.kernels.kernel import Kernel, Launch
 from sdgraph.kernels.library import define
 from sdgraph.kernels.scalars import wrap
@@ -122,7 +122,7 @@ class Sweep(Kernel[SweepTiling]):
         return [replace(chosen, rows=n) for n in fitting if n != chosen.rows]
 
     def launches(self, schedule: SweepTiling) -> list[Launch]:
-        return [_Printer(self, schedule).launch(part) for part in range(schedule.dispatches)]
+        return [_Printer(self, schedule).launch()]
 
 
 class _Printer:
@@ -137,7 +137,7 @@ class _Printer:
         strip = -(-kernel.blocks(self.form.carried) // tiling.strips)
         self.sums = [[f"sum{n}_{block}" for block in range(strip)] for n in range(tiling.rows)]
 
-    def launch(self, part: int) -> Launch:
+    def launch(self) -> Launch:
         code, kernel, tiling = self.code, self.kernel, self.tiling
         owned_operands = [name for name, _ in self.form.products]
         for name in (*owned_operands, *self.form.visited):
@@ -145,12 +145,10 @@ class _Printer:
         self._store_hook()
         height = tiling.workgroup_size * tiling.rows
         grid = (self.items, ceil_divide(self.owned, height), tiling.strips)
-        share = ceil_divide(size_of(grid), setting("dispatches", tiling.dispatches))
+        tiles = size_of(grid)
         with code.main():
-            first = code.index(share * setting("part", part))
-            tile = code.counter("tile", f"{first} + workgroup", size_of(grid))
-            stop = f"min({first} + {code.index(share)}, {code.index(size_of(grid))})"
-            code.line(f"if (tile >= {stop}) {{ return; }}")
+            tile = code.counter("tile", "workgroup", tiles)
+            code.line(f"if (tile >= {code.index(tiles)}) {{ return; }}")
             item, band, strip = unflatten(tile, grid)
             code.line(f"""
                 let item = {code.index(item)};
@@ -174,9 +172,10 @@ class _Printer:
                     self._store(n)
         width = sum(map(kernel.blocks, (*owned_operands, self.form.carried))) * 4
         return code.finish(
-            share,
+            tiles,
             part="" if kernel.target == "output" else f"{kernel.target} gradient",
-            work=2 * share * height * self.visited * width,
+            work=2 * tiles * height * self.visited * width,
+            dense=True,
         )
 
     def _load_own(self, name: str, n: int) -> None:

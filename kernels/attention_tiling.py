@@ -16,10 +16,6 @@ from sdgraph.kernels.kernel import MAX_ITERATIONS
 MAX_WIDTH = 256
 #: Below this many multiply-adds, compiling for more rows takes longer than it will ever save.
 _SMALL_WORK = 1 << 22
-#: The multiply-adds of one dispatch, which a slow GPU must finish before its watchdog fires.
-_DISPATCH_WORK = 1 << 35
-#: The workgroups that keep a fast GPU busy. No dispatch is cut smaller.
-_BUSY_WORKGROUPS = 1024
 
 
 class Extents(NamedTuple):
@@ -54,7 +50,6 @@ class SweepTiling:
         strips: the pieces of the result's width. Each has workgroups of its own.
         sharing: how the invocations share the loads of a visited row.
         span: the lanes of a subgroup, or the rows that are staged at a time.
-        dispatches: the parts into which the workgroups are divided.
         rolled: whether the driver is kept from unrolling short loops.
     """
 
@@ -63,7 +58,6 @@ class SweepTiling:
     strips: int
     sharing: Literal["none", "subgroup", "workgroup"] = "none"
     span: int = 1
-    dispatches: int = 1
     rolled: bool = False
 
 
@@ -84,9 +78,7 @@ def choose_tiling(device: DeviceInfo, actual: Extents, static: bool) -> SweepTil
         small = static and (actual.work < _SMALL_WORK or actual.owned <= size)
         rows = 1 if small or actual.multiplied > 64 else 2
     _require_few_iterations(actual, size, span if sharing == "workgroup" else 0)
-    workgroups = actual.items * strips * -(-actual.owned // (size * rows))
-    dispatches = min(-(-actual.work // _DISPATCH_WORK), workgroups // _BUSY_WORKGROUPS)
-    return SweepTiling(size, rows, strips, sharing, span, max(dispatches, 1), rolled=not gpu)
+    return SweepTiling(size, rows, strips, sharing, span, rolled=not gpu)
 
 
 def _require_few_iterations(actual: Extents, workgroup_size: int, staged: int) -> None:

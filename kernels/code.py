@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sdgraph.base import dims
 from sdgraph.base.dims import Atom, Dim, Quotient, Size
@@ -33,6 +33,8 @@ fn main(
     @builtin(num_workgroups) workgroup_count: vec3<u32>,
     @builtin(local_invocation_id) local_id: vec3<u32>,
 )"""
+_WORKGROUP = "i32(workgroup_id.y * workgroup_count.x + workgroup_id.x)"
+_SIZES = "struct Sizes { "
 
 
 @dataclass
@@ -92,7 +94,7 @@ class Code:
         """Print the entry point, which has the `i32`s `workgroup`, `local` and `invocation`."""
         with self.function(_MAIN.format(size=self.workgroup_size)):
             self.line(f"""
-                let workgroup = i32(workgroup_id.y * workgroup_count.x + workgroup_id.x);
+                let workgroup = {_WORKGROUP};
                 let local = i32(local_id.x);
                 let invocation = workgroup * {self.workgroup_size} + local;
                 unknown_zero = workgroup_id.z << 29u;
@@ -249,8 +251,13 @@ class Code:
         first = f"!{condition} && atomicLoad(&status) == 0u"
         self.line(f"if ({first}) {{ atomicStore(&status, u32({failure})); }}")
 
-    def finish(self, workgroups: Size, *, part: str = "", work: Size = 0) -> Launch:
-        """The shader, to be run by `workgroups` workgroups. See `Launch` for the rest."""
+    def finish(
+        self, workgroups: Size, *, part: str = "", work: Size = 0, dense: bool = False
+    ) -> Launch:
+        """The shader, to be run by `workgroups` workgroups. See `Launch` for the rest.
+
+        A `dense` kernel is a loop of multiply-adds, and its `work` counts all that it does.
+        """
         assert not (self._checks and self._guards), "updates must come after checks"
         bound = [tensor for tensor in self._bindings for _ in range(tensor.segments.count)]
         reads = [t for t in bound if not self._bindings[t].written] + [STATUS] * self._guards
@@ -258,9 +265,7 @@ class Code:
         bound = reads + writes
         header = [self._declaration(tensor, bound.index(tensor)) for tensor in dict.fromkeys(bound)]
         if self._uniforms:
-            fields = ", ".join(f"{name}: i32" for name in self._uniforms.values())
-            header.append(f"@group(0) @binding({len(bound)}) var<uniform> sizes: Sizes;")
-            header.append(f"struct Sizes {{ {fields} }}")
+            header.append(_uniform(len(bound), self._uniforms.values()))
         body = "\n\n".join(self._declarations)
         header.append("var<private> unknown_zero: u32;")
         return Launch(
@@ -272,6 +277,7 @@ class Code:
             workgroup_size=(self.workgroup_size, 1, 1),
             part=part,
             work=work,
+            operations_per_work=1 if dense else Launch.operations_per_work,
         )
 
     def _declaration(self, tensor: Tensor, number: int) -> str:
@@ -315,3 +321,18 @@ class Code:
         block.names.add(name)
         block.lines.append(f"let {name} = {text};")
         return name
+
+
+def starting_at(launch: Launch, first: int) -> Launch:
+    """A launch that `Code` printed, whose workgroups are numbered from `first`, a uniform."""
+    source = launch.source.replace(_WORKGROUP, f"sizes.first + {_WORKGROUP}")
+    if launch.uniforms:
+        source = source.replace(_SIZES, _SIZES + "first: i32, ")
+    else:
+        source = _uniform(len(launch.reads + launch.writes), ["first"]) + "\n" + source
+    return replace(launch, source=source, uniforms=(first, *launch.uniforms))
+
+
+def _uniform(binding: int, names: Iterable[str]) -> str:
+    fields = ", ".join(f"{name}: i32" for name in names)
+    return f"@group(0) @binding({binding}) var<uniform> sizes: Sizes;\n{_SIZES}{fields} }}"

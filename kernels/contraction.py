@@ -128,6 +128,7 @@ class _Printer:
             ceil_divide(tiles * team, tiling.workgroup_size),
             part="" if self.parts == 1 else "partial",
             work=2 * self.batch * self.rows * self.columns * self.length,
+            dense=True,
         )
 
     def _multiply_in_registers(self) -> None:

@@ -164,7 +164,7 @@ class _Depthwise:
 
     def _finish(self, code: Code, count: Size, part: str = "") -> Launch:
         workgroups = ceil_divide(count * (self.channels // self.lanes), code.workgroup_size)
-        return code.finish(workgroups, part=part, work=2 * self.patches.size)
+        return code.finish(workgroups, part=part, work=2 * self.patches.size, dense=True)
 
 
 class SumOverTaps(_Depthwise, Kernel[Blocking]):

@@ -41,7 +41,9 @@ class Launch:
         uniforms: the `i32` fields of one more binding, if there are any.
         workgroups: their number, which the planner folds into a grid; or the grid itself.
         part: what this launch does, if its kernel has several.
-        work: a rough count of arithmetic operations.
+        work: a rough count of arithmetic operations, or of the elements that it goes through.
+        operations_per_work: what each of those costs. The default allows for an element's index
+            arithmetic and for the ops that are fused in.
     """
 
     source: str
@@ -52,6 +54,7 @@ class Launch:
     workgroup_size: tuple[int, int, int]
     part: str = ""
     work: Size = 0
+    operations_per_work: int = 32
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import TypeVar
 
@@ -123,6 +123,7 @@ class _Printer:
     partials: Sequence[Tensor]
     stage: int | None
     parts: Size = 1
+    shared: set[str] = field(default_factory=set)
 
     @cached_property
     def code(self) -> Code:
@@ -266,9 +267,13 @@ class _Printer:
         code, team = self.code, self.schedule.team
         if team == 1:
             return total
-        shared = f"shared{number}"
-        size = self.schedule.workgroup_size
-        code.declare(f"var<workgroup> {shared}: array<{wgsl_type(total.dtype)}, {size}>;")
+        # One array for each dtype serves all the reductions, however many there are.
+        shared, size = f"shared_{total.dtype}", self.schedule.workgroup_size
+        if shared in self.shared:
+            code.line("workgroupBarrier();")
+        else:
+            code.declare(f"var<workgroup> {shared}: array<{wgsl_type(total.dtype)}, {size}>;")
+            self.shared.add(shared)
         pair = self.kernel.reductions[number].combined(f"{shared}[local]", f"{shared}[local + gap]")
         code.line(f"""
             {shared}[local] = {total};

@@ -70,13 +70,13 @@ class Scatter(Kernel[ScatterSchedule]):
             lost = replace(output, name="lost digits", guarded=False)
             zeros = Computed(lost.shape, lost.dtype, lambda code, _: code.zero(output.dtype))
             stores.append((lost, zeros))
-        edits = [self._apply(schedule, chunk * _CHUNK, lost) for chunk in range(schedule.chunks)]
+        edits = [self._apply(schedule, chunk, lost) for chunk in range(schedule.chunks)]
         if not stores:
             return edits
         copy = Pointwise(output.size, Epilogue(tuple(stores)))
         return copy.launches(PointwiseSchedule(schedule.workgroup_size, schedule.width)) + edits
 
-    def _apply(self, schedule: ScatterSchedule, first: int, lost: Tensor | None) -> Launch:
+    def _apply(self, schedule: ScatterSchedule, chunk: int, lost: Tensor | None) -> Launch:
         code, width = Code(schedule.workgroup_size, vectorise=schedule.width > 1), schedule.width
         batch, count, columns = self.updates.shape
         owners = setting("owners", schedule.owners)
@@ -86,7 +86,7 @@ class Scatter(Kernel[ScatterSchedule]):
                 code.will_store(tensor, width)
             own = code.own_position(total)
             item, owner, column = unflatten(own, (batch, owners, columns // width))
-            start = code.index(setting("first", first))
+            start = code.index(setting("first", chunk * _CHUNK))
             stop = f"min({start} + {_CHUNK}, {code.index(count)})"
             with code.loop("update", count, start, stop) as update:
                 position = self.positions.at(code, (item, update))
@@ -97,7 +97,8 @@ class Scatter(Kernel[ScatterSchedule]):
                     step = code.counter("step", code.index(update), count)  # keeps loads in here
                     indices = [(item, step, column * width + lane) for lane in range(width)]
                     self._combine(code, address, [self.updates.at(code, i) for i in indices], lost)
-        return code.finish(ceil_divide(total, schedule.workgroup_size), work=total * count)
+        steps = _CHUNK if chunk + 1 < schedule.chunks else count - chunk * _CHUNK
+        return code.finish(ceil_divide(total, schedule.workgroup_size), work=total * steps)
 
     def _combine(self, code: Code, address: Size, new: list[Expr], lost: Tensor | None) -> None:
         """Put the `new` elements into the output, from `address` on."""

@@ -1,8 +1,35 @@
 """A device's limits and preferences as plain data: all that the compiler knows of it."""
 
 from dataclasses import dataclass
+from typing import Any, Literal, Self
 
 from sdgraph.base.errors import ConfigError
+
+#: Metal has 31 slots for a shader's buffers of every kind. One holds our uniform, and one the
+#: lengths of the arrays, which wgpu adds.
+METAL_STORAGE_BUFFERS = 29
+
+Platform = Literal["webgpu", "apple", "d3d12", "desktop"]
+
+_LARGE = {"max_workgroup_bytes": 32 << 10, "max_workgroup_size": 1024}
+_PRESETS: dict[Platform, dict[str, Any]] = {
+    "webgpu": {},
+    "apple": _LARGE
+    | {
+        "name": "Apple silicon, Metal",
+        "max_storage_buffers": METAL_STORAGE_BUFFERS,
+        "max_binding_bytes": (1 << 31) - 4,
+    },
+    "d3d12": _LARGE
+    | {"name": "Direct3D 12", "max_storage_buffers": 16, "max_binding_bytes": (1 << 31) - 4},
+    "desktop": _LARGE
+    | {
+        "name": "a desktop GPU, Vulkan",
+        "max_storage_buffers": 64,
+        "max_binding_bytes": (1 << 31) - 4,
+        "max_work": 200 * 10**9,
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -13,6 +40,9 @@ class DeviceInfo:
         schedule: the family of kernels, `"gpu"` or `"cpu"`.
         workgroup_size: the invocations of every generated workgroup, or None to choose by kernel.
         subgroup_size: the invocations that run in lockstep, or 0 where that is not fixed.
+        max_work: the most that one dispatch or submission may cost, in arithmetic operations. A
+            driver's watchdog kills what takes longer than a few tenths of a second on a Mac, or two
+            seconds elsewhere. The default takes a slow integrated GPU about 0.3 s.
     """
 
     name: str = "WebGPU defaults"
@@ -24,6 +54,7 @@ class DeviceInfo:
     max_workgroup_bytes: int = 16 << 10
     max_workgroup_size: int = 256
     max_workgroups: int = 65535
+    max_work: int = 30 * 10**9
 
     def __post_init__(self) -> None:
         if self.schedule not in ("gpu", "cpu"):
@@ -33,3 +64,18 @@ class DeviceInfo:
             raise ConfigError(
                 f"workgroup_size must be an int from 1 to {self.max_workgroup_size}, got {size!r}"
             )
+        if type(self.max_work) is not int or self.max_work < 1:
+            raise ConfigError(f"max_work must be a positive int, got {self.max_work!r}")
+
+    @classmethod
+    def preset(cls, platform: Platform, **changes: Any) -> Self:
+        """The limits that a platform's GPUs all meet, to plan for one that is not at hand.
+
+        Args:
+            platform: `"apple"`, `"d3d12"`, `"desktop"` for a discrete GPU under Vulkan, or
+                `"webgpu"` for the defaults.
+            changes: other values for any of the fields.
+        """
+        if platform not in list(_PRESETS):
+            raise ConfigError(f"platform must be one of {list(_PRESETS)}, got {platform!r}")
+        return cls(**_PRESETS[platform] | changes)

@@ -1,10 +1,11 @@
 """Public names: collected from a package's files, imported late, or given to made functions."""
 
-import importlib
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
+
+from sdgraph.base.interrupts import import_whole
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -39,7 +40,7 @@ def on_first_use(
             message = f"module {package!r} has no attribute {name!r}"
             raise AttributeError(message, name=name, obj=sys.modules[package])
         with one_at_a_time:
-            module = importlib.import_module(f"{package}.{homes[name]}")
+            module = import_whole(f"{package}.{homes[name]}")
         namespace[name] = module if name in modules else getattr(module, name)
         return namespace[name]
 

@@ -1,15 +1,15 @@
 """Imports an optional dependency at its first use."""
 
-import importlib
 from typing import Any
 
 from sdgraph.base.errors import UnsupportedError
+from sdgraph.base.interrupts import import_whole
 
 
 def import_extra(module: str, extra: str) -> Any:
     """The module, or an error that says which of sdgraph's extras installs it."""
     try:
-        return importlib.import_module(module)
+        return import_whole(module)
     except ImportError as error:
         raise UnsupportedError(
             f"this needs {module.partition('.')[0]}, which cannot be imported ({error}); in the "

@@ -9,18 +9,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+
+import networkx
 
 from sdgraph.compiler.plan import Barrier, Buffer, Dispatch, Hazard, Loop, Step
-
-if TYPE_CHECKING:
-    import networkx
 
 
 def hazard_graph(dispatches: Sequence[Dispatch | Loop]) -> networkx.DiGraph[int]:
     """An edge, with its `conflicts`, from each dispatch's position to those that must follow it."""
-    import networkx
-
     graph: networkx.DiGraph[int] = networkx.DiGraph()
     writers: defaultdict[Buffer, list[int]] = defaultdict(list)
     readers: defaultdict[Buffer, list[int]] = defaultdict(list)
@@ -46,8 +42,6 @@ def hazard_graph(dispatches: Sequence[Dispatch | Loop]) -> networkx.DiGraph[int]
 
 def place_barriers(dispatches: Sequence[Dispatch | Loop]) -> list[Step]:
     """The dispatches in stages, with a barrier between each stage and the next."""
-    import networkx
-
     graph = hazard_graph(dispatches)
     steps: list[Step] = []
     for stage in map(sorted, networkx.topological_generations(graph)):

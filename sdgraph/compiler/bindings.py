@@ -7,7 +7,7 @@ no template and no op needs to know.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from sdgraph.base.device_info import DeviceInfo
+from sdgraph.base.device_info import METAL_STORAGE_BUFFERS, DeviceInfo
 from sdgraph.base.dims import Size, Sizes, evaluate
 from sdgraph.base.dtypes import DType
 from sdgraph.compiler.program import Program
@@ -30,7 +30,8 @@ class Bindings:
     """All that fusion needs to know of the device and of the sizes.
 
     Attributes:
-        room: the bindings of one shader, less one for the status word.
+        room: the bindings that fusion may fill in one shader, less one for the status word. It is
+            never more than Metal has, which reports more than it can bind.
         large: the segments of each extent that needs more than one.
     """
 
@@ -47,7 +48,7 @@ class Bindings:
             for extent, nbytes in needed.items()
             if nbytes > device.max_binding_bytes
         ]
-        return cls(device.max_storage_buffers - 1, frozenset(large))
+        return cls(min(device.max_storage_buffers, METAL_STORAGE_BUFFERS) - 1, frozenset(large))
 
     def segments(self, value: Variable) -> Segments:
         """How a value's buffer is bound."""

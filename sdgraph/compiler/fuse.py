@@ -10,6 +10,7 @@ from sdgraph.base.dtypes import DType, float64
 from sdgraph.base.errors import UnsupportedError
 from sdgraph.base.shapes import Shape
 from sdgraph.compiler.bindings import Bindings
+from sdgraph.compiler.costs import elements_touched
 from sdgraph.compiler.describe import describe
 from sdgraph.compiler.grouping import Group, group_pieces
 from sdgraph.compiler.inlining import find_pieces, underlying
@@ -32,13 +33,16 @@ _KEPT_SCHEDULES = 16
 class Task:
     """A kernel with what a plan says of it.
 
-    `twin` is an earlier task with the same shaders, and this one's tensor for each of that one's.
+    Attributes:
+        touched: for some of its tensors, at most how many of their elements it reads or writes.
+        twin: an earlier task with the same shaders, and a map from its tensors to this task's.
     """
 
     name: str
     phase: Phase
     kernel: Kernel[Any]
     outputs: Sequence[Tensor]
+    touched: Mapping[Tensor, Size] = field(default_factory=dict)
     twin: "tuple[Task, Mapping[Tensor, Tensor]] | None" = None
     _printed: dict[Hashable, list[Launch]] = field(default_factory=dict)
 
@@ -157,7 +161,8 @@ def _fuse(
             tasks += _loop_tasks(node, node.op, tensors, bindings, phase)
             continue
         written = [tensors[value] for value in step.made if value in stored or step.anchors]
-        tasks.append(task := Task(_name(step), phase, describe(step, tensors, stored), written))
+        kernel, touched = describe(step, tensors, stored), elements_touched(step, tensors)
+        tasks.append(task := Task(_name(step), phase, kernel, written, touched))
         if form := form_of(step, tensors, stored):
             first, its = firsts.setdefault(form.key, (task, form))
             if first is not task:

@@ -72,6 +72,8 @@ def _steps(work: Work, buffers: Mapping[Tensor, Buffer], sizes: Sizes) -> list[S
             binding_bytes=nbytes,
             binding_offsets=offsets,
             work=evaluate(launch.work, sizes),
+            traffic=item.traffic,
+            cost=item.cost(sizes),
         )
 
     def loop(item: ScheduledLoop) -> Loop:

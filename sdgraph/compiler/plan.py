@@ -47,6 +47,8 @@ class Dispatch:
         binding_bytes, binding_offsets: the range of each buffer that is bound. A buffer that is
             too large for one binding appears once for each of its segments.
         work: a rough count of arithmetic operations.
+        traffic: the bytes that it reads and writes, if each is moved once.
+        cost: how long it may take, in the unit of `DeviceInfo.max_work`.
     """
 
     name: str
@@ -61,6 +63,8 @@ class Dispatch:
     binding_bytes: tuple[int, ...] = field(default=(), repr=False)
     binding_offsets: tuple[int, ...] = field(default=(), repr=False)
     work: int = field(default=0, repr=False)
+    traffic: int = field(default=0, repr=False)
+    cost: int = field(default=0, repr=False)
 
     def __str__(self) -> str:
         grid, size = (

@@ -12,6 +12,7 @@ from sdgraph.base.dims import Sizes, evaluate
 from sdgraph.base.dtypes import int32
 from sdgraph.base.errors import LimitError
 from sdgraph.base.tables import format_bytes
+from sdgraph.compiler.costs import cost_of, cut
 from sdgraph.compiler.fuse import Fused, LoopTask, Task
 from sdgraph.kernels.kernel import Launch
 from sdgraph.kernels.loops import GATE_ENTRY, MAX_GATE_ENTRIES, gate_launch
@@ -27,12 +28,22 @@ Choice = Callable[[Task, Sizes], Hashable]
 
 @dataclass
 class Scheduled:
-    """A launch with its grid of workgroups, and the entry of a gate that holds the grid, if any."""
+    """A launch with its grid of workgroups, and the entry of a gate that holds the grid, if any.
+
+    `traffic` is the bytes that it reads and writes, if each is moved once.
+    """
 
     task: Task | LoopTask
     launch: Launch
     grid: tuple[int, int, int]
+    traffic: int = 0
     gate: tuple[Tensor, int] | None = None
+
+    def cost(self, sizes: Sizes) -> int:
+        """See `costs.py`. All that is known of a user's shader is its invocations."""
+        invocations = math.prod((*self.grid, *self.launch.workgroup_size))
+        work = evaluate(self.launch.work, sizes) or invocations
+        return cost_of(work * self.launch.operations_per_work, invocations, self.traffic)
 
 
 @dataclass
@@ -107,7 +118,23 @@ class _Scheduler:
             grid = _grid(launch, device, sizes)
             _check_limits(task.name, launch, grid, device, sizes)
             if all(grid):
-                yield Scheduled(task, launch, grid)
+                yield from self.within_watchdog(
+                    Scheduled(task, launch, grid, _traffic(task, launch, sizes))
+                )
+
+    def within_watchdog(self, whole: Scheduled) -> Iterator[Scheduled]:
+        """The launch, in pieces if it costs too much. A user's shader cannot be cut."""
+        pieces, workgroups = (
+            -(-whole.cost(self.sizes) // self.device.max_work),
+            whole.launch.workgroups,
+        )
+        if pieces == 1 or isinstance(workgroups, tuple):
+            yield whole
+            return
+        count = evaluate(workgroups, self.sizes)
+        for launch in cut(whole.launch, count, pieces, self.device.max_workgroups):
+            grid = _grid(launch, self.device, self.sizes)
+            yield Scheduled(whole.task, launch, grid, whole.traffic * math.prod(grid) // count)
 
     def loop(self, task: LoopTask, outer: Tensor | None) -> ScheduledLoop:
         """A gate governs the launches that no inner gate does. Gates themselves always run."""
@@ -128,6 +155,14 @@ class _Scheduler:
         conditions, grids = [task.flag, *([outer] if outer else [])], [x.grid for x in governed]
         opening = gate_launch(conditions, gate, grids, self.device.workgroup_size or 32)
         return ScheduledLoop(task, body, count, Scheduled(task, opening, (1, 1, 1)))
+
+
+def _traffic(task: Task, launch: Launch, sizes: Sizes) -> int:
+    def moved(tensor: Tensor) -> int:
+        touched = evaluate(task.touched.get(tensor, tensor.size), sizes)
+        return stored_bytes(min(touched, evaluate(tensor.size, sizes)), tensor.dtype)
+
+    return sum(map(moved, {*launch.reads, *launch.writes}))
 
 
 def _grid(launch: Launch, device: DeviceInfo, sizes: Sizes) -> tuple[int, int, int]:

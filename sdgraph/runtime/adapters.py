@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from sdgraph.base.device_info import DeviceInfo
+from sdgraph.base.device_info import METAL_STORAGE_BUFFERS, DeviceInfo
 from sdgraph.base.errors import DeviceError
+from sdgraph.base.interrupts import Uninterrupted
 from sdgraph.runtime.startup import look_up_plain_c_types
 
 DRIVER_ADVICE = (
@@ -37,6 +38,12 @@ _OTHER_PORTABLE_LIMITS = {
     "min-uniform-buffer-offset-alignment": 256,
 }
 _FEATURES = {"subgroup", "timestamp-query", "shader-f16", "shader-int64"}
+#: Where MPI launchers put a process's rank among those on its host: Open MPI, MPICH and Intel's,
+#: MVAPICH, and Slurm. Microsoft's gives only the rank in the whole job, which serves as well.
+_LOCAL_RANKS = (
+    *("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK"),
+    *("SLURM_LOCALID", "PMI_RANK"),
+)
 _SUBGROUP_PROBE = """
 @group(0) @binding(0) var<storage, read_write> sizes: array<u32>;
 @compute @workgroup_size(64)
@@ -60,7 +67,8 @@ def check_process() -> None:
 def adapters() -> list[Any]:
     """The adapters of this machine, best first: discrete, integrated, then software."""
     check_process()
-    return _adapters()
+    with Uninterrupted():
+        return _adapters()
 
 
 @cache
@@ -91,21 +99,39 @@ def adapter_name(adapter: Any) -> str:
     return "{device}, {backend_type}, {description}".format_map(adapter.info).rstrip(", ")
 
 
+def is_software(adapter: Any) -> bool:
+    """Whether it runs shaders on the CPU."""
+    return bool(adapter.info["adapter_type"] == "CPU")
+
+
 def lock_for(adapter: Any) -> threading.RLock:
     """The lock of all devices on an adapter, since they may share a driver context."""
     return _locks.setdefault(adapter_name(adapter), threading.RLock())
 
 
 def find_adapter(spec: str) -> Any:
-    """The best adapter for `"wgpu"`, or else the best whose name has `spec` in it."""
+    """The best adapter for `"wgpu"`, the nth for `"wgpu:n"`, or the best that `spec` names."""
     found = adapters()
     if not found:
         raise DeviceError(f"wgpu found no adapter; {DRIVER_ADVICE}")
-    for adapter in found:
-        if spec == "wgpu" or spec.lower() in adapter_name(adapter).lower():
+    if spec == "wgpu":
+        return _own_adapter(found)
+    for number, adapter in enumerate(found):
+        if spec == f"wgpu:{number}" or spec.lower() in adapter_name(adapter).lower():
             return adapter
-    names = "; ".join(map(adapter_name, found))
-    raise DeviceError(f"{spec!r} is not 'auto', 'wgpu', 'numpy' or in an adapter's name: {names}")
+    names = "; ".join(f"wgpu:{n} is {adapter_name(adapter)}" for n, adapter in enumerate(found))
+    raise DeviceError(f"{spec!r} is not 'auto', 'wgpu', 'numpy' or an adapter of these: {names}")
+
+
+def _own_adapter(found: list[Any]) -> Any:
+    """The best adapter. Under MPI, the ranks of a host take those of the best kind in turn.
+
+    One GPU is listed once for each back end that can drive it, so only the best one's counts.
+    """
+    kinds = [(adapter.info["adapter_type"], adapter.info["backend_type"]) for adapter in found]
+    equals = [adapter for adapter, kind in zip(found, kinds, strict=True) if kind == kinds[0]]
+    ranks = (int(text) for name in _LOCAL_RANKS if (text := os.environ.get(name, "")).isdecimal())
+    return equals[next(ranks, 0) % len(equals)]
 
 
 def open_adapter(adapter: Any, portable: bool) -> Any:
@@ -126,8 +152,12 @@ def describe_device(
     """What the compiler needs to know of an open `wgpu.GPUDevice`."""
     if not _first_process:
         _first_process.append(os.getpid())
-    software = device.adapter.info["adapter_type"] == "CPU"
+    facts, software = device.adapter.info, is_software(device.adapter)
     limits = {} if portable else {name: device.limits[limit] for limit, name in _LIMITS.items()}
+    if facts["backend_type"] == "Metal" and not portable:
+        limits["max_storage_buffers"] = min(limits["max_storage_buffers"], METAL_STORAGE_BUFFERS)
+    elif facts["adapter_type"] == "DiscreteGPU" and not portable:
+        limits["max_work"] = DeviceInfo.preset("desktop").max_work
     has_subgroups = software and not portable and "subgroup" in device.features
     return DeviceInfo(
         name=adapter_name(device.adapter),

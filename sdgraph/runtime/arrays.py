@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from sdgraph.base.dtypes import Array, DType
 from sdgraph.base.errors import HazardError, ShapeError
-from sdgraph.runtime.commands import Commands, Stored, Watched, download
+from sdgraph.runtime.commands import Commands, Stored, Watched
 from sdgraph.runtime.status import merged
 
 if TYPE_CHECKING:
@@ -54,6 +54,7 @@ class DeviceArray:
                 f"{self} is written by {self.awaits}, whose context has not been submitted; use "
                 "it in that context, or after the block has ended without an error"
             )
+        self.data.buffer.period.require_done(self, "compute it again")
         return self.data
 
     @property
@@ -63,9 +64,7 @@ class DeviceArray:
 
     def numpy(self) -> Array:
         """Wait for the device, and return a copy. This raises the error of a failed check."""
-        if isinstance(self.data, Stored):
-            return download(self.device.gpu, self.stored, self.checks)
-        return self.data.copy()
+        return download_all([self])[0] if isinstance(self.data, Stored) else self.data.copy()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)

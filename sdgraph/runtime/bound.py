@@ -15,7 +15,8 @@ from sdgraph.base.dtypes import int32
 from sdgraph.compiler.plan import Buffer, Dispatch, Loop, Plan, Step
 from sdgraph.kernels.loops import GATE_ENTRY
 from sdgraph.runtime.commands import Commands, Stored
-from sdgraph.runtime.gpu import ALIGNMENT, Access, Binding, Gpu, Handle, Pipeline
+from sdgraph.runtime.gpu import ALIGNMENT, Access, Binding, Gpu, Pipeline
+from sdgraph.runtime.memory import Handle
 from sdgraph.runtime.residence import Weight
 from sdgraph.runtime.status import Status
 
@@ -32,7 +33,7 @@ class _Call(NamedTuple):
     pipeline: Pipeline
     group: Handle
     grid: tuple[int, int, int] | Binding
-    work: int
+    cost: int
 
 
 class BoundPlan:
@@ -42,13 +43,14 @@ class BoundPlan:
         self.plan, self._gpu, self._status = plan, gpu, status
         #: Whether a run has to stop and read a loop's flag.
         self.waits = _has_long_loop(plan.steps)
-        self.has_checks = any(b.role == "status" for step in plan.dispatches for b in step.writes)
+        written = {buffer for step in plan.dispatches for buffer in step.writes}
+        self.has_checks = any(buffer.role == "status" for buffer in written)
         used = [b for step in plan.dispatches for b in step.reads + step.writes]
         buffers = list(dict.fromkeys([*plan.leaves.values(), *plan.outputs, *used]))
         slots = _slots([buffer for buffer in buffers if buffer.role in ("feed", "temporary")])
         held = {leaf: buffer for leaf, buffer in plan.leaves.items() if buffer.role == "weight"}
         new = [b.nbytes for leaf, b in held.items() if not Weight.existing(leaf, gpu)]
-        gpu.reserve(
+        gpu.memory.reserve(
             sum(new) + sum(slot[0] for slot in slots.values() if slot not in pool), "the plan"
         )
 
@@ -59,35 +61,56 @@ class BoundPlan:
         }
         for buffer, slot in slots.items():
             self.handles[buffer] = pool[slot] = pool.get(slot) or gpu.allocate(slot[0])
+        self.updated = [self.weights[leaf] for leaf, buffer in held.items() if buffer in written]
+        updating = [n for n, step in enumerate(plan.steps) if _updates(step)]
+        self._first_update = min(updating, default=len(plan.steps))
         self._uniforms = self._upload_uniforms(plan.dispatches)
         self._calls = {step: self._bind(step) for step in plan.dispatches}
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether the driver dropped the upload of its uniforms."""
+        return any(binding.buffer.period.dropped for binding in self._uniforms.values())
+
     def encode(self, commands: Commands) -> None:
-        """Add one run of the plan to `commands`. If it `waits`, this submits and reads back too."""
+        """Add one run of the plan to `commands`. If it `waits`, this submits and reads back too.
+
+        Ctrl-C may stop it up to its first update, which comes after every loop. So a run applies
+        all of its updates, or none.
+        """
         self._expect_checks()
-        self._encode(commands, self.plan.steps)
-
-    def encode_dispatch(self, commands: Commands, step: Dispatch) -> None:
-        """Add one dispatch alone, whatever its gate says."""
-        commands.dispatch(*self._calls[step]._replace(grid=step.workgroups))
-
-    def _expect_checks(self) -> None:
-        self._status.unread |= self.has_checks
-
-    def _encode(self, commands: Commands, steps: Sequence[Step]) -> None:
-        for step in steps:
+        for number, step in enumerate(self.plan.steps):
+            if number <= self._first_update:
+                commands.stop_if_interrupted()
             if isinstance(step, Dispatch):
                 commands.dispatch(*self._calls[step])
             elif isinstance(step, Loop):
                 self._encode_loop(commands, step)
             else:
                 commands.barrier()
-        commands.barrier()
+            if number == self._first_update:
+                commands.on_submit(self._mark_updated)
+
+    def call(self, step: Dispatch) -> tuple[Pipeline, Handle, tuple[int, int, int], int]:
+        """The arguments that run one dispatch alone, whatever its gate says."""
+        pipeline, group, _, cost = self._calls[step]
+        return pipeline, group, step.workgroups, cost
+
+    def _mark_updated(self) -> None:
+        for weight in self.updated:
+            weight.mark_updated()
+
+    def _expect_checks(self) -> None:
+        self._status.unread |= self.has_checks
 
     def _encode_loop(self, commands: Commands, loop: Loop) -> None:
-        """A skipped round still costs its encoding, so a long loop reads its flag at times."""
+        """Its barriers are left to wgpu, since a compute pass for each would cost too much.
+
+        A skipped round still costs its encoding, so a long loop reads its flag at times.
+        """
         next_look = _FIRST_LOOK
         for done in itertools.count() if loop.count is None else range(loop.count):
+            commands.stop_if_interrupted()
             if loop.gate and _is_long(loop) and done == next_look:
                 (still_open,) = commands.submit(
                     [Stored(self.handles[loop.gate], (), int32)], [self._status]
@@ -96,7 +119,11 @@ class BoundPlan:
                 if not still_open:
                     break
                 next_look += min(done, _SHORT_LOOP)
-            self._encode(commands, loop.steps)
+            for step in loop.steps:
+                if isinstance(step, Dispatch):
+                    commands.dispatch(*self._calls[step])
+                elif isinstance(step, Loop):
+                    self._encode_loop(commands, step)
 
     def _upload_uniforms(self, dispatches: Sequence[Dispatch]) -> Mapping[tuple[int, ...], Binding]:
         """One buffer with each distinct set of sizes."""
@@ -122,10 +149,11 @@ class BoundPlan:
         if step.uniforms:
             accesses.append("uniform")
             bindings.append(self._uniforms[step.uniforms])
+        self._gpu.interrupt.deliver()  # compiling a plan can take a minute
         pipeline = self._gpu.pipeline(step.wgsl, tuple(accesses), step.name)
         grid = step.gate and Binding(self.handles[step.gate[0]], 12, 4 * GATE_ENTRY * step.gate[1])
         return _Call(
-            pipeline, self._gpu.bind(pipeline, bindings), grid or step.workgroups, step.work
+            pipeline, self._gpu.bind(pipeline, bindings), grid or step.workgroups, step.cost
         )
 
 
@@ -139,6 +167,10 @@ def _slots(buffers: Sequence[Buffer]) -> dict[Buffer, tuple[int, int]]:
         slots[buffer] = size, taken[size]
         taken[size] += 1
     return slots
+
+
+def _updates(step: Step) -> bool:
+    return isinstance(step, Dispatch) and any(buffer.role == "weight" for buffer in step.writes)
 
 
 def _is_long(loop: Loop) -> bool:

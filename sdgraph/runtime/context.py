@@ -1,4 +1,4 @@
-"""Compute contexts: users' shaders, copies and executors' runs, in one submission.
+"""Compute contexts: users' shaders, copies and executors' runs, in one stream of commands.
 
 A call only checks its arguments and writes itself down. All is encoded when the block ends cleanly,
 so an exception submits nothing and changes nothing, and a call that raises leaves no trace.
@@ -6,7 +6,9 @@ so an exception submits nothing and changes nothing, and a call that raises leav
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
@@ -19,6 +21,7 @@ from sdgraph.base.errors import (
     HazardError,
     LimitError,
     ShapeError,
+    UnsupportedError,
 )
 from sdgraph.base.location import user_location
 from sdgraph.base.tables import format_bytes
@@ -26,7 +29,7 @@ from sdgraph.graph.variable import Variable
 from sdgraph.kernels.declarations import Declared
 from sdgraph.kernels.storage import to_stored
 from sdgraph.runtime.arrays import DeviceArray
-from sdgraph.runtime.batch import Batch
+from sdgraph.runtime.batch import Batch, Call
 from sdgraph.runtime.commands import Commands, Stored
 from sdgraph.runtime.feeds import Feeds
 from sdgraph.runtime.gpu import Binding
@@ -52,8 +55,37 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
 _FILL_BYTES = 32 << 20
 
 
+@dataclass(frozen=True)
+class _Dispatches:
+    """The step for a dispatch or a fill, which makes `targets` as valid as `sources` then are."""
+
+    batch: Batch
+    calls: tuple[Call, ...]
+    sources: tuple[DeviceArray, ...]
+    targets: tuple[DeviceArray, ...]
+
+    def __call__(self, commands: Commands) -> None:
+        for call in self.calls:
+            self.batch.encode(commands, call)
+        checks = merged(*(x.checks for x in self.sources))
+        for array in self.targets:
+            array.checks = checks
+            commands.gpu.note_write(array.stored.buffer)
+
+
+@dataclass(frozen=True)
+class _Copy:
+    source: DeviceArray
+    target: DeviceArray
+
+    def __call__(self, commands: Commands) -> None:
+        source = self.source.stored
+        commands.copy(source.buffer, self.target.stored.buffer, source.nbytes)
+        self.target.checks = self.source.checks
+
+
 class Context:
-    """Collects work for a device, and submits it once, as its `with` block ends without an error.
+    """Collects work for a device, and submits it as its `with` block ends without an error.
 
     Two commands conflict if one writes an array that the other reads or writes. That raises
     `HazardError` unless there is a barrier between them, or `auto_barriers` is on to place one.
@@ -71,25 +103,25 @@ class Context:
         if self._batch is not None:
             raise ConfigError("this context is already open")
         self._batch, self._hazards, self.barriers = Batch(self._gpu), Hazards(), 0
-        self._commands: dict[Command, None] = {}
-        self._results: set[DeviceArray] = set()
+        self._count = 0
+        self._written: set[DeviceArray] = set()
+        #: The results of the runs that have not been encoded.
+        self._unfilled: set[DeviceArray] = set()
         self._versions: dict[Variable, int] = {}
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        batch, commands, results = self._open(), self._commands, self._results
-        self._batch, self._hazards, self._commands, self._results = None, Hazards(), {}, set()
-        awaited = {array: array.awaits for command in commands for array in command.writes}
-        for array in awaited:
+        batch, written, unfilled = self._open(), self._written, self._unfilled
+        self._batch, self._hazards, self._written, self._unfilled = None, Hazards(), set(), set()
+        awaited = {array: array.awaits for array in written}
+        for array in written:
             array.awaits = None
-        submitted = False
         try:
             if failure is None:
                 self._require_unchanged_weights()
                 batch.submit()
-                submitted = True
         finally:
-            for array in () if submitted else results:  # they will never hold anything
+            for array in unfilled:  # they will never hold anything
                 array.awaits = awaited[array]
 
     def dispatch(
@@ -134,8 +166,11 @@ class Context:
                 )
             (writes if written else reads)[value] = str(declared)
         self._add("dispatch", f" of {kernel.name}", reads, writes)
-        batch.dispatch(kernel.pipeline, arguments, grid)
-        self._pass_checks([*reads, *writes], writes)  # a shader may keep some of what was there
+        calls = (
+            Call(kernel.pipeline, tuple(arguments), grid, math.prod(kernel.workgroup_size or ())),
+        )
+        sources = (*reads, *writes)  # a shader may keep some of what was there
+        batch.add(_Dispatches(batch, calls, sources, tuple(writes)), calls)
 
     def barrier(self, *arrays: DeviceArray) -> None:
         """Order what came before and what follows, for these arrays, or with none for all."""
@@ -155,10 +190,14 @@ class Context:
         pattern = to_stored(np.full(8, element))[:16].tobytes()
         pipeline = self.device.kernel(_FILL, name="fill").pipeline
         self._add("fill", "", {}, {array: "target"})
-        self._pass_checks([], [array])
-        for start in range(0, stored.nbytes, _FILL_BYTES):
-            part = Binding(stored.buffer, min(stored.nbytes - start, _FILL_BYTES), start)
-            batch.dispatch(pipeline, [part, pattern], (-(-part.nbytes // 1024), 1, 1))
+        parts = (
+            Binding(stored.buffer, min(stored.nbytes - start, _FILL_BYTES), start)
+            for start in range(0, stored.nbytes, _FILL_BYTES)
+        )
+        calls = tuple(
+            Call(pipeline, (x, pattern), (-(-x.nbytes // 1024), 1, 1), 256) for x in parts
+        )
+        batch.add(_Dispatches(batch, calls, (), (array,)), calls)
 
     def copy(self, source: DeviceArray, target: DeviceArray) -> None:
         """Copy the elements of one array over those of another, of the same shape and dtype."""
@@ -169,8 +208,7 @@ class Context:
             raise kind(f"copy needs two arrays of one shape and dtype, got {source} and {target}")
         if source is not target:
             self._add("copy", "", {source: "source"}, {target: "target"})
-            batch.add(lambda commands: commands.copy(old.buffer, new.buffer, old.nbytes))
-            self._pass_checks([source], [target])
+            batch.add(_Copy(source, target))
 
     def run(self, executor: Executor, feeds: Feeds | None = None) -> Any:
         """Run an executor among the other commands, and apply its updates.
@@ -185,6 +223,11 @@ class Context:
         runner = cast("GpuRunner", executor.runner)  # its device is the context's
         fed = runner.convert(feeds)
         ready = runner.prepare(fed)
+        if ready.bound.waits:
+            raise UnsupportedError(
+                "a long while_loop reads its flag back, so it cannot be part of a context; give it "
+                "a small max_steps, or run its executor by itself"
+            )
         reads = {}
         for x in runner.planner.signature.read:
             if isinstance(data := fed[x], DeviceArray):
@@ -195,7 +238,8 @@ class Context:
         with self._gpu.locked():
             results = runner.new_outputs(ready)
         self._add("run", "", reads, {y: f"output {n}" for n, y in enumerate(results)})
-        self._results.update(results)
+        unfilled = self._unfilled
+        unfilled.update(results)
         for leaf in ready.bound.weights:
             assert leaf.cell is not None
             self._versions.setdefault(leaf, leaf.cell.version)
@@ -203,6 +247,7 @@ class Context:
         def encode(commands: Commands) -> None:
             runner.encode(commands, ready, fed)
             runner.copy_outputs(commands, ready, fed, results)
+            commands.on_submit(lambda: unfilled.difference_update(results))
 
         batch.add(encode)
         return executor.pack(results)
@@ -219,26 +264,17 @@ class Context:
         reads: Mapping[DeviceArray, str],
         writes: Mapping[DeviceArray, str],
     ) -> None:
-        name = f"{verb} {len(self._commands) + 1}{subject}"
+        name = f"{verb} {self._count + 1}{subject}"
         command = Command(name, user_location(), reads, writes)
         if error := self._hazards.conflict(command):
             if not self._auto_barriers:
                 raise error
             self.barrier()
         self._hazards.add(command)
-        self._commands[command] = None
+        self._count += 1
+        self._written.update(writes)
         for array in writes:
             array.awaits = command
-
-    def _pass_checks(self, sources: Sequence[DeviceArray], targets: Iterable[DeviceArray]) -> None:
-        """Make `targets` as valid as `sources` are at this point of the submission."""
-
-        def step(_: Commands) -> None:
-            checks = merged(*(x.checks for x in sources))
-            for array in targets:
-                array.checks = checks
-
-        self._open().add(step)
 
     def _stored(self, array: object, what: str) -> Stored:
         if not isinstance(array, DeviceArray):
@@ -247,7 +283,7 @@ class Context:
             )
         self._require_device(array.device, array)
         assert isinstance(array.data, Stored)
-        return array.data if array.awaits in self._commands else array.stored
+        return array.data if array in self._written else array.stored
 
     def _binding(self, kernel: ComputeKernel, declared: Declared, array: object) -> Binding:
         stored, limit = self._stored(array, f"{declared} of {kernel.name}"), self.device.info

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dtypes import DType, as_dtype, float64, to_array
 from sdgraph.base.errors import ConfigError, DeviceError, ShapeError, UnsupportedError
+from sdgraph.base.interrupts import Uninterrupted
 from sdgraph.base.location import user_location
 from sdgraph.base.shapes import as_shape, static
 from sdgraph.compiler.schedule import Choice
@@ -34,12 +35,15 @@ class Device:
 
     Args:
         spec: `"wgpu"` for the best adapter; `"auto"` for the same, or NumPy if there is none;
-            `"numpy"`; part of an adapter's name; or an open `wgpu.GPUDevice`.
+            `"numpy"`; `"wgpu:1"` for the second of `available()`; part of an adapter's name; or an
+            open `wgpu.GPUDevice`. Under MPI, the ranks of a host take its best GPUs in turn.
         schedule: `"gpu"` or `"cpu"`, the family of kernels. By default it follows the adapter.
         workgroup_size: the invocations of every generated workgroup.
         limits: `"portable"` imposes WebGPU's default limits, and uses no optional feature.
         tune: try several schedules for each large kernel, and keep the fastest on disk.
         check_nan: for debugging: the first op that gives a NaN fails the run, and is named.
+        barriers: with `"explicit"`, each barrier of a plan or a context ends a compute pass, except
+            inside loops. `"merged"` leaves all the waiting to wgpu, which is cheaper on the host.
 
     Attributes:
         name: the adapter, its back end and its driver.
@@ -64,19 +68,23 @@ class Device:
         limits: str | None = None,
         tune: bool = False,
         check_nan: bool = False,
+        barriers: str = "explicit",
     ) -> Self:
         if limits not in (None, "portable"):
             raise ConfigError(f"limits must be None or 'portable', got {limits!r}")
+        if barriers not in ("explicit", "merged"):
+            raise ConfigError(f"barriers must be 'explicit' or 'merged', got {barriers!r}")
         DeviceInfo(schedule=schedule or "gpu")  # refuses a bad one before an adapter is opened
-        with cls._opening:
+        with cls._opening, Uninterrupted():
             target = _resolve(spec)
-            key = (id(target), schedule, workgroup_size, limits, bool(tune), bool(check_nan))
+            tune, check_nan = bool(tune), bool(check_nan)
+            key = (id(target), schedule, workgroup_size, limits, tune, check_nan, barriers)
             if key not in cls._open:
                 self = super().__new__(cls)
-                self._connect(target, schedule, workgroup_size, limits == "portable")
+                self._connect(target, schedule, workgroup_size, limits == "portable", barriers)
                 tuned = tune and self._gpu is not None
                 self.choose_schedule = Tuner(self.gpu, self.info).choose if tuned else None
-                self.check_nan = bool(check_nan)
+                self.check_nan = check_nan
                 self._reopen = functools.partial(
                     cls,
                     spec,
@@ -85,6 +93,7 @@ class Device:
                     limits=limits,
                     tune=tune,
                     check_nan=check_nan,
+                    barriers=barriers,
                 )
                 cls._open[key] = self
             device: Self = cls._open[key]
@@ -96,11 +105,16 @@ class Device:
 
     @staticmethod
     def available() -> list[str]:
-        """The names of this machine's adapters, best first. Each is a `spec`."""
+        """The names of this machine's adapters, best first. The nth is `"wgpu:n"`, from 0."""
         return [adapters.adapter_name(adapter) for adapter in adapters.adapters()]
 
     def _connect(
-        self, target: Any, schedule: str | None, workgroup_size: int | None, portable: bool
+        self,
+        target: Any,
+        schedule: str | None,
+        workgroup_size: int | None,
+        portable: bool,
+        barriers: str,
     ) -> None:
         if target is None:
             self._gpu = None
@@ -110,7 +124,7 @@ class Device:
             with adapters.lock_for(target.adapter if opened else target):
                 raw = target if opened else adapters.open_adapter(target, portable)
                 self.info = adapters.describe_device(raw, schedule, workgroup_size, portable)
-            self._gpu = Gpu(raw)
+            self._gpu = Gpu(raw, self.info.max_work, explicit_barriers=barriers == "explicit")
         self.name = self.info.name
 
     @property
@@ -133,13 +147,13 @@ class Device:
     @property
     def memory_budget(self) -> int:
         """The most bytes that may be allocated; more raises `LimitError`. Assign to change it."""
-        return self.gpu.memory_budget
+        return self.gpu.memory.budget
 
     @memory_budget.setter
     def memory_budget(self, nbytes: int) -> None:
         if not isinstance(nbytes, int) or nbytes <= 0:
             raise ConfigError(f"memory_budget must be a positive number of bytes, got {nbytes!r}")
-        self.gpu.memory_budget = nbytes
+        self.gpu.memory.budget = nbytes
 
     def array(self, data: ArrayLike, dtype: DTypeLike | None = None) -> DeviceArray:
         """A copy of `data` on this device. With no dtype, wide numbers are narrowed to 32 bits."""
@@ -165,7 +179,7 @@ class Device:
         return ComputeKernel(self, source, name)
 
     def context(self, *, auto_barriers: bool = False) -> Context:
-        """A `with` block whose dispatches, copies and runs are submitted together as it ends."""
+        """A `with` block whose dispatches, copies and runs are submitted as it ends."""
         return Context(self, auto_barriers)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Stored:
@@ -177,7 +191,9 @@ class Device:
     def __repr__(self) -> str:
         schedule = "" if self.is_numpy else f"; {self.info.schedule} schedule"
         given = self._reopen.keywords.items()
-        options = "".join(f", {k}={v!r}" for k, v in given if v and k != "schedule")
+        options = "".join(
+            f", {k}={v!r}" for k, v in given if v and k != "schedule" and v != "explicit"
+        )
         return f"<Device: {self.name}{schedule}{options}>"
 
 

@@ -1,25 +1,24 @@
-"""An open wgpu device: its lock, its memory, its pipelines and its counters.
+"""An open wgpu device: its lock, its queue, its buffers and pipelines, and its counters.
 
-Every call to wgpu is made inside `locked()`, and that includes freeing. On OpenGL, freeing an
-object in one thread during another's submission aborts the process, so finalisers only hand their
-objects to `release`.
+Every call to wgpu is made inside `locked()`, and that includes freeing.
 """
 
-from __future__ import annotations
-
 import atexit
-import os
-import weakref
-from collections import Counter, deque
+import ctypes
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import DeviceError, LimitError
+from sdgraph.base.interrupts import Uninterrupted
 from sdgraph.base.tables import format_bytes
-from sdgraph.runtime.adapters import adapter_name, check_process, lock_for
+from sdgraph.runtime.adapters import adapter_name, check_process, is_software, lock_for
+from sdgraph.runtime.memory import Handle, Memory
+from sdgraph.runtime.receipts import COUNT, Receipts
 
 Access = Literal["read-only-storage", "storage", "uniform"]
 
@@ -33,9 +32,9 @@ _USAGES = {
     "staging": "MAP_READ|COPY_DST",
 }
 _KEPT_PIPELINES = 2048
-#: Desktop drivers reset a GPU that is busy with one submission for about two seconds. This many
-#: operations take a slow integrated GPU about one.
-_WORK_PER_SUBMISSION = 2e11
+#: How far the host may run ahead of the device, in full submissions. What they hold of the host's
+#: memory sets one bound. Their work sets the other, which is how long a Ctrl-C may have to wait.
+_MEMORY_AHEAD, _WORK_AHEAD, _WORK_AHEAD_IN_SOFTWARE = 1.5, 8, 1.5
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,6 @@ class Stats:
     bytes_uploaded: int = 0
     bytes_downloaded: int = 0
     live_bytes: int = 0
-
-
-class Handle:
-    """Owns one wgpu object, and frees it under the device's lock."""
-
-    def __init__(self, gpu: Gpu, raw: Any, nbytes: int = 0) -> None:
-        self.raw, self.nbytes = raw, nbytes
-        weakref.finalize(self, gpu.release, [raw], nbytes).atexit = False
 
 
 class Pipeline(NamedTuple):
@@ -74,63 +65,58 @@ class Binding(NamedTuple):
 
 
 class Gpu:
-    """What the runtime keeps for a `wgpu.GPUDevice`."""
+    """What the runtime keeps for a `wgpu.GPUDevice`.
 
-    def __init__(self, raw: Any) -> None:
-        self.raw = raw
+    Attributes:
+        max_work: the most that one submission may cost.
+        explicit_barriers: whether a barrier ends a compute pass.
+        interrupt: while the device is held, what holds Ctrl-C back.
+    """
+
+    def __init__(self, raw: Any, max_work: int, explicit_barriers: bool) -> None:
+        self.raw, self.max_work, self.explicit_barriers = raw, max_work, explicit_barriers
         self.name = adapter_name(raw.adapter)
         self.counters: Counter[str] = Counter()
-        self.memory_budget = _default_budget()
-        software = raw.adapter.info["adapter_type"] == "CPU"
-        self.work_per_submission = float("inf") if software else _WORK_PER_SUBMISSION
-        self._lock = lock_for(raw.adapter)
-        self._released: deque[tuple[list[Any], int]] = deque()
+        self.memory, self.interrupt = Memory(self.name), Uninterrupted()
+        self._lock, self._held = lock_for(raw.adapter), False
+        self._receipts = Receipts()
+        self._work_ahead = _WORK_AHEAD_IN_SOFTWARE if is_software(raw.adapter) else _WORK_AHEAD
+        self._queued_memory = self._queued_work = 0.0
         self._pipelines: dict[tuple[str, tuple[Access, ...]], Pipeline] = {}
         self._layouts: dict[tuple[Access, ...], tuple[Any, Any]] = {}
         self._staging: Handle | None = None
         atexit.register(self._finish_work)
+        # Python would close the device as it exits, which in a forked child hangs.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the device, and turn what the driver reports into `DeviceError`."""
+        """Hold the device and Ctrl-C, and turn what the driver reports into `DeviceError`."""
         import wgpu
 
         check_process()
         with self._lock:
-            try:
+            if self._held:
                 yield
-            except wgpu.GPUError as error:
-                raise DeviceError(f"{self.name} reported: {error}") from error
-            finally:
-                while self._released:
-                    self.counters["live_bytes"] -= self._released.popleft()[1]
-
-    def release(self, objects: list[Any], nbytes: int) -> None:
-        """Take over wgpu objects from any thread. They are freed when the device is next held."""
-        self._released.append((objects, nbytes))
+                return
+            with Uninterrupted() as self.interrupt:
+                self._held = True
+                try:
+                    yield
+                except wgpu.GPUError as error:
+                    raise DeviceError(f"{self.name} reported: {error}") from error
+                finally:
+                    self._held = False
+                    self.memory.free_orphans()
 
     @property
     def stats(self) -> Stats:
         """The counters as they are now."""
         with self.locked():
-            pass  # settles what has been released
-        return Stats(**self.counters)
+            self.memory.free_orphans()
+            return Stats(**self.counters, live_bytes=self.memory.live_bytes)
 
-    def reserve(self, nbytes: int, what: str) -> None:
-        """Raise `LimitError` unless `nbytes` more fit in the budget.
-
-        Drivers that run out of memory may crash, or return zeros, so they are not left to say.
-        """
-        if self.counters["live_bytes"] + nbytes <= self.memory_budget:
-            return
-        live = self.stats.live_bytes
-        if live + nbytes > self.memory_budget:
-            raise LimitError(
-                f"{what} needs {format_bytes(nbytes)} ({nbytes} bytes) besides the "
-                f"{format_bytes(live)} in use, but the memory budget of {self.name} is "
-                f"{format_bytes(self.memory_budget)} ({self.memory_budget} bytes); use a smaller "
-                "batch, or raise device.memory_budget"
-            )
+    # Buffers
 
     def allocate(self, nbytes: int, usage: str = "storage") -> Handle:
         """A buffer of zeros, of at least `nbytes`."""
@@ -142,9 +128,12 @@ class Gpu:
                 f"{self.name}, {format_bytes(largest)}"
             )
         counted = 0 if usage == "staging" else nbytes  # staging memory is the host's
-        self.reserve(counted, "an array")
-        self.counters["live_bytes"] += counted
-        return Handle(self, self.raw.create_buffer(size=nbytes, usage=_USAGES[usage]), counted)
+        self.memory.reserve(counted, "an array")
+        return self.own(self.raw.create_buffer(size=nbytes, usage=_USAGES[usage]), counted)
+
+    def own(self, raw: Any, nbytes: int = 0) -> Handle:
+        """A handle that frees one of wgpu's objects, safely, once it is dropped."""
+        return self.memory.own(raw, self._receipts.period, nbytes)
 
     def staging(self, nbytes: int) -> Any:
         """A buffer that the host can map. It is kept, unless it is far larger than is asked for."""
@@ -162,23 +151,22 @@ class Gpu:
         if data.size:
             self.raw.queue.write_buffer(buffer.raw, 0, data)
             self.counters["bytes_uploaded"] += data.nbytes
+        self.note_write(buffer)
+
+    def note_write(self, buffer: Handle) -> None:
+        """Note that what a buffer holds is right only if the next submission is run."""
+        buffer.period = self._receipts.period
+
+    # Shaders
 
     def pipeline(self, source: str, accesses: tuple[Access, ...], name: str) -> Pipeline:
         """The pipeline for a shader's text, compiled once. `name` is for the error message."""
-        import wgpu
-
         key = (source, accesses)
         if key not in self._pipelines:
-            group_layout, layout = self._layout(accesses)
-            try:
-                module = self.raw.create_shader_module(code=source)
-                stage = {"module": module, "entry_point": "main"}
-                compiled = self.raw.create_compute_pipeline(layout=layout, compute=stage)
-            except wgpu.GPUError as error:
-                raise DeviceError(f"the shader of {name} does not compile: {error}") from None
+            pipeline = self._compile(source, accesses, name)
             if len(self._pipelines) >= _KEPT_PIPELINES:
                 del self._pipelines[next(iter(self._pipelines))]
-            self._pipelines[key] = Pipeline(Handle(self, compiled), group_layout)
+            self._pipelines[key] = pipeline
             self.counters["pipelines"] += 1
         return self._pipelines[key]
 
@@ -188,18 +176,18 @@ class Gpu:
             {"binding": n, "resource": {"buffer": buffer.raw, "offset": offset, "size": nbytes}}
             for n, (buffer, nbytes, offset) in enumerate(bindings)
         ]
-        return Handle(self, self.raw.create_bind_group(layout=pipeline.layout, entries=entries))
+        return self.own(self.raw.create_bind_group(layout=pipeline.layout, entries=entries))
 
-    def timestamp_period(self) -> float:
-        """The seconds in one tick of a timestamp, which wgpu's Python interface does not give."""
-        from wgpu.backends.wgpu_native._ffi import lib
+    def _compile(self, source: str, accesses: tuple[Access, ...], name: str) -> Pipeline:
+        import wgpu
 
-        return float(lib.wgpuQueueGetTimestampPeriod(self.raw.queue._internal)) * 1e-9
-
-    def _finish_work(self) -> None:
-        """Wait for all that was submitted. Mesa crashes if the process exits under its threads."""
-        with suppress(Exception), self.locked():  # a forked, lost or destroyed device cannot wait
-            self.raw.queue.on_submitted_work_done_sync()
+        group_layout, layout = self._layout(accesses)
+        try:
+            stage = {"module": self.raw.create_shader_module(code=source), "entry_point": "main"}
+            compiled = self.raw.create_compute_pipeline(layout=layout, compute=stage)
+        except wgpu.GPUError as error:
+            raise DeviceError(f"the shader of {name} does not compile: {error}") from None
+        return Pipeline(self.own(compiled), group_layout)
 
     def _layout(self, accesses: tuple[Access, ...]) -> tuple[Any, Any]:
         # Spelled out, because an automatic layout drops the bindings that a shader never uses.
@@ -213,10 +201,59 @@ class Gpu:
             self._layouts[accesses] = group, layout
         return self._layouts[accesses]
 
+    # The queue
 
-def _default_budget() -> int:
-    """Three quarters of the host's memory. WebGPU does not tell how much a device has."""
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * 3 // 4
-    except (AttributeError, ValueError):
-        return 16 << 30
+    @cached_property
+    def count(self) -> Handle:
+        """The word in which submissions count themselves. See `receipts.py`."""
+        return self.own(self.raw.create_buffer(size=4, usage=_USAGES["storage"]))
+
+    @cached_property
+    def counting(self) -> tuple[Pipeline, Handle]:
+        """The pipeline and the bind group that add one to `count`."""
+        pipeline = self._compile(COUNT, ("storage",), "a receipt")
+        return pipeline, self.bind(pipeline, [Binding(self.count, 4)])
+
+    def make_room(self, memory: float, time: float) -> None:
+        """Wait for the device if the host is too far ahead to add these shares of a submission."""
+        self._queued_memory += memory
+        self._queued_work += time
+        if self._queued_memory > _MEMORY_AHEAD or self._queued_work > self._work_ahead:
+            self._wait()
+            self._queued_memory, self._queued_work = memory, time
+        self.memory.free_orphans()
+
+    def submit(self, finished: Any, dispatches: int, receipts: int) -> None:
+        """Submit an encoder's commands, which add `receipts` to the count."""
+        self.raw.queue.submit([finished])
+        self._receipts.expected += receipts
+        self.counters.update(submits=1, dispatches=dispatches)
+
+    def settle(self, count: int) -> None:
+        """Take the count that a read-back found, and raise if any work was dropped."""
+        self._queued_memory = self._queued_work = 0.0
+        if not self._receipts.settle(count):
+            del self.count, self.counting  # what it holds is not known, so counting starts again
+            self._receipts, self._staging = Receipts(), None
+            raise DeviceError(
+                f"the driver of {self.name} dropped some work, as a watchdog does when the GPU is "
+                "busy for too long. The arrays and weights that were written since the last "
+                "read-back are lost"
+            )
+
+    def timestamp_period(self) -> float:
+        """The seconds in one tick of a timestamp, which wgpu's Python interface does not give."""
+        from wgpu.backends.wgpu_native._ffi import lib
+
+        return float(lib.wgpuQueueGetTimestampPeriod(self.raw.queue._internal)) * 1e-9
+
+    def _wait(self) -> None:
+        try:
+            self.raw.queue.on_submitted_work_done_sync()
+        except RuntimeError as error:
+            raise DeviceError(f"{self.name} did not finish its work: {error}") from error
+
+    def _finish_work(self) -> None:
+        """Wait for all that was submitted. Mesa crashes if the process exits under its threads."""
+        with suppress(Exception), self.locked():  # a forked, lost or destroyed device cannot wait
+            self._wait()

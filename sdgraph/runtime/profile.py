@@ -34,16 +34,16 @@ class Timing:
 
     @property
     def gigabytes_per_second(self) -> float:
-        """The rate if each bound byte were moved once."""
-        return sum(self.dispatch.binding_bytes) / max(self.seconds, 1e-9) / 1e9
+        """The rate if each byte that it reads or writes were moved once."""
+        return self.dispatch.traffic / max(self.seconds, 1e-9) / 1e9
 
 
 @dataclass(frozen=True, repr=False)
 class Profile:
     """The time of each dispatch, in the plan's order. Print it for a table.
 
-    `clock` is `"timestamps"` where the device timed itself. Otherwise it is `"host"`, and each time
-    includes a submission and a wait.
+    `clock` is `"timestamps"` where the device timed itself. Where it cannot, or its timestamps are
+    all zero, it is `"host"`, and each time includes a submission and a wait.
     """
 
     timings: Sequence[Timing]
@@ -95,13 +95,16 @@ class Profile:
 def measure(gpu: Gpu, bound: BoundPlan, rounds: int) -> Profile:
     """The least time of each dispatch over some rounds, after one that compiles and warms up."""
     dispatches = bound.plan.dispatches
-    has_timestamps = "timestamp-query" in gpu.raw.features
-    once = _by_timestamps if has_timestamps else _by_host
-    times = np.min([once(gpu, bound, dispatches) for _ in range(rounds + 1)][1:], axis=0)
+    clock = "timestamps" if "timestamp-query" in gpu.raw.features else "host"
+    once = _by_timestamps if clock == "timestamps" else _by_host
+    warming = once(gpu, bound, dispatches)
+    if dispatches and not any(warming):  # as on macOS 26, where every timestamp is zero
+        clock, once = "host", _by_host
+    times = np.min([once(gpu, bound, dispatches) for _ in range(rounds)], axis=0)
     timings = [
         Timing(step, float(seconds)) for step, seconds in zip(dispatches, times, strict=True)
     ]
-    return Profile(timings, "timestamps" if has_timestamps else "host")
+    return Profile(timings, clock)
 
 
 def _by_timestamps(gpu: Gpu, bound: BoundPlan, dispatches: Sequence[Dispatch]) -> list[float]:
@@ -112,8 +115,13 @@ def _by_timestamps(gpu: Gpu, bound: BoundPlan, dispatches: Sequence[Dispatch]) -
         ticks = Stored(gpu.allocate(16 * len(batch), "queries"), (len(batch), 2), int64)
         commands = Commands(gpu)
         for number, dispatch in enumerate(batch):
-            commands.timed_pass(queries, 2 * number)
-            bound.encode_dispatch(commands, dispatch)
+            commands.stop_if_interrupted()
+            writes = {
+                "query_set": queries,
+                "beginning_of_pass_write_index": 2 * number,
+                "end_of_pass_write_index": 2 * number + 1,
+            }
+            commands.timed_dispatch(*bound.call(dispatch), writes)
         commands.resolve(queries, ticks.buffer)
         seconds += list(np.diff(commands.submit([ticks])[0])[:, 0] * gpu.timestamp_period())
     return seconds
@@ -123,7 +131,8 @@ def _by_host(gpu: Gpu, bound: BoundPlan, dispatches: Sequence[Dispatch]) -> list
     marker, seconds = Stored(gpu.allocate(8), (), int64), []
     for dispatch in dispatches:
         start, commands = time.perf_counter(), Commands(gpu)
-        bound.encode_dispatch(commands, dispatch)
+        commands.stop_if_interrupted()
+        commands.dispatch(*bound.call(dispatch))
         commands.submit([marker])
         seconds.append(time.perf_counter() - start)
     return seconds

@@ -5,7 +5,7 @@ from sdgraph.base.shapes import static
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.storage import stored_bytes, to_stored
-from sdgraph.runtime.commands import Stored, download
+from sdgraph.runtime.commands import Commands, Stored
 from sdgraph.runtime.gpu import Gpu
 from sdgraph.runtime.status import Status
 
@@ -28,7 +28,7 @@ class Weight:
         assert variable.cell is not None
         self._cell, self._gpu = variable.cell, gpu
         self._status = status_of(variable.graph, gpu)
-        self._version = -1
+        self._name, self._version = variable.name, -1
         (count,) = static((variable.size,))
         buffer = gpu.allocate(stored_bytes(count, variable.dtype))
         self.stored = Stored(buffer, static(variable.shape), variable.dtype)
@@ -48,21 +48,29 @@ class Weight:
 
     def fetch_if_stale(self) -> None:
         """Bring a newer value to the host. Call it before taking the device, to hold only one."""
-        if self._version != self._cell.version:
+        if self._is_stale:
             self._cell.read()
 
     def refresh(self) -> None:
         """Upload the cell's value, if this copy is behind."""
-        version = self._cell.version
-        if self._version != version:
+        if self._is_stale:
+            version = self._cell.version
             self._gpu.write(self.stored.buffer, to_stored(self._cell.read()))
             self._version = version
 
     def mark_updated(self) -> None:
         """Note that a run has written the buffer."""
+        self._gpu.note_write(self.stored.buffer)
         if self._cell.update(self, self._version):
             self._version += 1
 
     def read(self) -> Array:
         """Wait for the device, and return the value."""
-        return download(self._gpu, self.stored, [self._status])
+        remedy = "assign it a value, or load a checkpoint"
+        with self._gpu.locked():
+            self.stored.buffer.period.require_done(f"the value of {self._name!r}", remedy)
+            return Commands(self._gpu).submit([self.stored], [self._status])[0]
+
+    @property
+    def _is_stale(self) -> bool:
+        return self._version != self._cell.version or self.stored.buffer.period.dropped

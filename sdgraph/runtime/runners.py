@@ -15,7 +15,7 @@ import numpy as np
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Sizes
 from sdgraph.base.dtypes import Array
-from sdgraph.base.errors import LimitError, UnsupportedError
+from sdgraph.base.errors import LimitError
 from sdgraph.base.shapes import evaluate_shape
 from sdgraph.compiler.bindings import Bindings, extents_of
 from sdgraph.compiler.describe import failure_number
@@ -33,7 +33,7 @@ from sdgraph.runtime.device import Device
 from sdgraph.runtime.evaluator import check_failure, evaluate
 from sdgraph.runtime.feeds import Fed, Feeds, Signature
 from sdgraph.runtime.profile import Profile, measure
-from sdgraph.runtime.residence import Weight, status_of
+from sdgraph.runtime.residence import status_of
 from sdgraph.runtime.status import Verdict, merged
 
 #: The sets of sizes whose plans an executor keeps.
@@ -76,11 +76,10 @@ class Planner:
 
 
 class Ready(NamedTuple):
-    """A plan bound for one set of shapes, with where its outputs lie and what it updates."""
+    """A plan bound for one set of shapes, with where its outputs lie."""
 
     bound: BoundPlan
     outputs: list[Stored]
-    updated: list[Weight]
 
 
 class GpuRunner:
@@ -90,18 +89,19 @@ class GpuRunner:
         self.planner, self._device, self._gpu = planner, device, device.gpu
         self._pool: Pool = weakref.WeakValueDictionary()
         self._ready: dict[Hashable, Ready] = {}
+        self._preparing = threading.Lock()
         checks = [node for node in planner.program.all_nodes() if isinstance(node.op, CheckOp)]
         with self._gpu.locked():
             self._status = status_of(planner.program.graph, self._gpu)
         self._status.failures |= {failure_number(n): partial(check_failure, n) for n in checks}
 
     def run(self, feeds: Feeds | None, fetch: bool, repeat: int) -> list[Array] | list[DeviceArray]:
-        """One submission, and with `fetch` one wait."""
+        """For a short run, one submission, and with `fetch` one wait."""
         fed = self.convert(feeds)
         ready = self.prepare(fed)
         with self._gpu.locked():
             commands = Commands(self._gpu)
-            self._encode(commands, ready, fed, repeat)
+            self.encode(commands, ready, fed, repeat)
             if fetch:
                 return commands.submit(ready.outputs, self._checks(fed))
             results = self.new_outputs(ready)
@@ -115,8 +115,9 @@ class GpuRunner:
         ready = self.prepare(fed)
         with gpu.locked():
             commands = Commands(gpu)
-            self._encode(commands, ready, fed, repeat=0)
-            kept = {weight.stored: gpu.allocate(weight.stored.nbytes) for weight in ready.updated}
+            self.encode(commands, ready, fed, repeat=0)
+            updated = [weight.stored for weight in ready.bound.updated]
+            kept = {stored: gpu.allocate(stored.nbytes) for stored in updated}
             for stored, copy in kept.items():
                 commands.copy(stored.buffer, copy, stored.nbytes)
             commands.submit(watch=self._checks(fed))
@@ -140,23 +141,17 @@ class GpuRunner:
     def prepare(self, fed: Fed) -> Ready:
         """The bound plan for the shapes of these feeds. Call it without holding the device."""
         key = tuple((id(x), data.shape) for x, data in fed.items())
-        with self._gpu.locked():
-            ready = self._ready.pop(key, None) or self._bind(fed)
+        with self._preparing:
+            ready = self._ready.pop(key, None)
+            if ready is None or ready.bound.is_lost:
+                ready = self._bind(fed)
             self._ready[key] = ready
         for weight in ready.bound.weights.values():
             weight.fetch_if_stale()
         return ready
 
-    def encode(self, commands: Commands, ready: Ready, fed: Fed) -> None:
-        """Add the run to `commands`. Host feeds take effect before the whole submission."""
-        if ready.bound.waits:
-            raise UnsupportedError(
-                "a long while_loop reads its flag back, so it cannot be part of one submission; "
-                "give it a small max_steps, or run its executor by itself"
-            )
-        self._encode(commands, ready, fed, 1)
-
-    def _encode(self, commands: Commands, ready: Ready, fed: Fed, repeat: int) -> None:
+    def encode(self, commands: Commands, ready: Ready, fed: Fed, repeat: int = 1) -> None:
+        """Add the run to `commands`. Host feeds take effect before the whole next submission."""
         bound = ready.bound
         for weight in bound.weights.values():
             weight.refresh()
@@ -166,13 +161,10 @@ class GpuRunner:
                 commands.copy(data.stored.buffer, target, data.stored.nbytes)
             else:
                 self._gpu.write(target, to_stored(data))
-        if ready.updated:
+        if bound.updated:
             self._status.inherit(commands, self._checks(fed))
-        for round_ in range(repeat):
+        for _ in range(repeat):
             bound.encode(commands)
-            # Once for each submission that has updates. A plan that waits submits every round.
-            for weight in ready.updated if round_ == 0 or bound.waits else ():
-                commands.on_submit(weight.mark_updated)
 
     def new_outputs(self, ready: Ready) -> list[DeviceArray]:
         """Arrays for the caller to keep, since the plan's own buffers are reused."""
@@ -201,16 +193,17 @@ class GpuRunner:
         plan = self.planner.plan(sizes, self._device.choose_schedule)
         if len(self._ready) >= _KEPT_PLANS:
             del self._ready[next(iter(self._ready))]
-        try:
-            bound = BoundPlan(plan, self._gpu, self._pool, self._status)
-        except LimitError:  # the plans for other sizes may be what fills the memory
-            self._ready.clear()
-            bound = BoundPlan(plan, self._gpu, self._pool, self._status)
+        with self._gpu.locked():
+            try:
+                bound = BoundPlan(plan, self._gpu, self._pool, self._status)
+            except LimitError:  # the plans for other sizes may be what fills the memory
+                self._ready.clear()
+                bound = BoundPlan(plan, self._gpu, self._pool, self._status)
         outputs = [
             Stored(bound.handles[buffer], evaluate_shape(y.shape, sizes), y.dtype)
             for y, buffer in zip(program.outputs, plan.outputs, strict=True)
         ]
-        return Ready(bound, outputs, [bound.weights[state] for state in program.updates])
+        return Ready(bound, outputs)
 
 
 class NumpyRunner:

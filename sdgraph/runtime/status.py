@@ -54,7 +54,6 @@ class Status:
             pipeline = self._gpu.pipeline(_INHERIT, ("read-only-storage", "storage"), "inherit")
             words = [Binding(x.word.buffer, x.word.nbytes) for x in (verdict, self)]
             commands.dispatch(pipeline, self._gpu.bind(pipeline, words), (1, 1, 1))
-            commands.barrier()
             self.failures |= verdict.status.failures
             self.unread = True
 

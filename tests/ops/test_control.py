@@ -39,7 +39,7 @@ def test_an_interrupted_loop_applies_no_update(g, monkeypatch):
     runs, limit = g.state("runs", ()), g.placeholder("limit", (), "int32")
     executor = sd.Executor(count_to(limit), updates={runs: runs + 1})
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Commands, "_read", interrupt)
+        patch.setattr(Commands, "_read_back", interrupt)
         executor.run({limit: 100})
     assert runs.value == sd.run(runs) == 0
 

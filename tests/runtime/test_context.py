@@ -51,10 +51,10 @@ def b(dev):
 
 
 @pytest.mark.parametrize("auto", [False, True])
-def test_a_thousand_dependent_dispatches_are_one_submission(dev, affine, a, b, auto):
+def test_two_hundred_dependent_dispatches_are_one_submission(dev, affine, a, b, auto):
     before = dev.stats
     with dev.context(auto_barriers=auto) as ctx:
-        for _ in range(1000):
+        for _ in range(200):
             affine(ctx, a, b)
             if not auto:
                 ctx.barrier(a, b)
@@ -62,10 +62,10 @@ def test_a_thousand_dependent_dispatches_are_one_submission(dev, affine, a, b, a
         assert dev.stats.submits == before.submits
     after = dev.stats
     assert after.submits - before.submits == 1
-    assert after.dispatches - before.dispatches == 1000
+    assert after.dispatches - before.dispatches == 200
     assert after.bytes_downloaded == before.bytes_downloaded
-    assert ctx.barriers == 1000 - auto
-    np.testing.assert_array_equal(a.numpy(), DATA + 1000)
+    assert ctx.barriers == 200 - auto
+    np.testing.assert_array_equal(a.numpy(), DATA + 200)
 
 
 def test_independent_dispatches_need_no_barrier_and_each_keeps_its_uniform(dev, affine, a):

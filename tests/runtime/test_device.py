@@ -7,15 +7,18 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
 import sdgraph as sd
+from sdgraph.runtime import adapters
 from tests.test_layering import ROOT
 
 
-def run_python(code, **environment):
+def run_python(code, timeout=120, **environment):
     command, prelude = [sys.executable, "-c"], "import sdgraph as sd\n"
     environment = os.environ | {"SDGRAPH_DEVICE": ""} | environment
     done = subprocess.run(
@@ -24,7 +27,7 @@ def run_python(code, **environment):
         env=environment,
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=timeout,
     )
     assert done.returncode == 0, done.stderr
     return done
@@ -33,6 +36,7 @@ def run_python(code, **environment):
 def test_equal_arguments_give_the_same_device():
     device = sd.Device("wgpu")
     assert device is sd.Device("auto") is sd.Device(device.name[:6].upper())
+    assert device is sd.Device("wgpu:0") is not sd.Device("wgpu", barriers="merged")
     assert device is not sd.Device("wgpu", limits="portable")
     assert (
         sd.Device("wgpu", limits="portable").gpu.raw.limits["max-storage-buffers-per-shader-stage"]
@@ -53,6 +57,8 @@ def test_an_open_wgpu_device_can_be_adopted(g):
         ({"spec": 3}, sd.ConfigError),
         ({"schedule": "tpu"}, sd.ConfigError),
         ({"limits": "none"}, sd.ConfigError),
+        ({"barriers": "none"}, sd.ConfigError),
+        ({"spec": "wgpu:99"}, sd.DeviceError),
         ({"workgroup_size": 1 << 20}, sd.ConfigError),
     ],
 )
@@ -96,6 +102,7 @@ def test_exit_is_quiet_after_a_device_is_destroyed():
 
 
 @pytest.mark.kernels
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
 def test_a_forked_child_is_told_to_spawn():
     code = """
 import os
@@ -125,6 +132,52 @@ def test_a_plan_above_the_budget_is_refused_before_allocating(g, monkeypatch):
         executor.run({x: np.zeros(1 << 20)})
     assert device.stats.live_bytes <= live
     assert executor.run({x: [1, 2]}).tolist() == [2, 4]
+
+
+def test_the_memory_of_dropped_trainers_is_taken_back(monkeypatch):
+    device = sd.Device("wgpu")
+    gc.collect()
+    monkeypatch.setattr(device, "memory_budget", device.stats.live_bytes + (20 << 20))
+    gc.disable()  # as it is in effect, once they are in its oldest generation
+    try:
+        for _ in range(9):
+            w = sd.Graph().parameter("w", (1 << 20,))
+            assert sd.Trainer(sd.sum(w * w), sd.optim.Adam(), device=device).step({}) == 0
+            del w
+    finally:
+        gc.enable()
+
+
+@pytest.mark.kernels
+def test_the_default_budget_is_three_quarters_of_the_hosts_memory():
+    assert sd.Device("wgpu").memory_budget == psutil.virtual_memory().total * 3 // 4
+
+
+class TestSeveralAdapters:
+    @pytest.fixture
+    def found(self, monkeypatch):
+        """Two equal cards under two back ends, and the processor's own GPU."""
+        kinds = [("DiscreteGPU", "Vulkan"), ("DiscreteGPU", "D3D12")] * 2
+        found = [
+            SimpleNamespace(
+                info={"adapter_type": kind, "backend_type": by, "device": kind, "description": ""}
+            )
+            for kind, by in [*kinds, ("IntegratedGPU", "Vulkan")]
+        ]
+        monkeypatch.setattr(adapters, "_adapters", lambda: found)
+        return found
+
+    def test_each_has_a_number(self, found):
+        assert all(adapters.find_adapter(f"wgpu:{n}") is x for n, x in enumerate(found))
+        with pytest.raises(sd.DeviceError, match="wgpu:4 is IntegratedGPU"):
+            sd.Device("wgpu:5")
+
+    @pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"])
+    def test_ranks_take_the_best_in_turn(self, found, monkeypatch, variable):
+        for rank, expected in enumerate([0, 2, 0]):
+            monkeypatch.setenv(variable, str(rank))
+            assert adapters.find_adapter("wgpu") is found[expected]
+            assert adapters.find_adapter("wgpu:0") is found[0]
 
 
 def test_what_the_driver_reports_becomes_a_device_error(g):

@@ -255,14 +255,6 @@ def test_float64_runs_only_on_numpy(g):
         sd.run(x + 1, {x: 1}, device="wgpu")
 
 
-def test_a_long_run_is_cut_into_submissions_where_there_is_a_watchdog(g, monkeypatch):
-    device, w = sd.Device("wgpu"), g.parameter("w", value=np.eye(4) * 2)
-    monkeypatch.setattr(device.gpu, "work_per_submission", 2 * 4**3 * 2)
-    executor = sd.Executor(w @ w @ w @ w @ w, device=device)
-    assert spent(device, executor.run)["submits"] == 2
-    assert_close(executor.run(), np.eye(4) * 32)
-
-
 @pytest.mark.parametrize("enabled", [True, False])
 def test_planning_leaves_the_garbage_collector_as_it_was(g, enabled):
     x = g.placeholder("x", ("n",))

@@ -32,6 +32,27 @@ def test_a_profile_times_every_dispatch_and_changes_nothing(g, rng, tmp_path, li
     np.testing.assert_array_equal(sd.run(w + 0.5, device=device), before + 0.5)
 
 
+def test_timestamps_that_are_all_zero_are_not_believed(g, monkeypatch):
+    monkeypatch.setattr(
+        "wgpu.backends.wgpu_native.GPUCommandEncoder.resolve_query_set", lambda *_: None
+    )
+    profile = sd.Executor(g.parameter("w", (4,)) + 1).profile()
+    assert profile.clock == "host" and profile.seconds > 0
+
+
+def test_a_profile_counts_the_bytes_that_are_moved_and_not_those_that_are_bound(g):
+    table, row = g.parameter("table", (1000, 16)), g.placeholder("row", (1,), "int32")
+
+    def moved(outputs, updates=None):
+        timings = sd.Executor(outputs, updates=updates).profile({row: [3]}, rounds=1).timings
+        return max(round(x.gigabytes_per_second * x.seconds * 1e9) for x in timings)
+
+    assert moved(table * 2) == 2 * 64_000
+    assert moved(table[:10] * 2) == 2 * 640
+    assert moved(table[row]) == pytest.approx(2 * 64, abs=8)
+    assert moved([], {table: table.at[row].set(1)}) < 200
+
+
 class TestTuning:
     @pytest.fixture
     def product(self, g, rng):
