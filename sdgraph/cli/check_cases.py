@@ -51,8 +51,45 @@ def pointwise(inputs: Inputs) -> Cases:
     special, values = inputs.given([np.nan, np.inf, -np.inf, 0, -2])
     yield "NaN is seen", sd.isnan(special), np.isnan(values)
     yield "NaN is kept", sd.maximum(special, 1), np.maximum(values, 1)
+    yield "signs", sd.copysign(x, y), np.copysign(a, b)
     (i, m), (j, n) = inputs.integers(-999, 999, 99), inputs.integers(-9, 0, 99)
     yield "signed division", sd.stack([i // j, i % j]), [m // n, m % n]
+
+
+def arithmetic(inputs: Inputs) -> Cases:
+    """What a driver gets wrong by taking floats to be exact and finite, or in its conversions."""
+
+    def fed(number: float) -> sd.Variable:
+        return inputs.given(np.full(4, number))[0]
+
+    yield "sums keep their order", sd.log(1 - fed(1) + 1e-8), np.full(4, np.log(1e-8))
+    yield "products keep their order", fed(6e23) * 1e-23 * 1e-19 * 1e19, np.full(4, 6)
+    large = fed(1e8)
+    yield "nothing is cancelled", (large + fed(3)) - large, np.zeros(4)
+    near = fed(4097)
+    yield "a product is rounded before a sum", near * near - fed(4097**2 - 1), np.zeros(4)
+    x, _ = inputs.given([np.nan, np.inf, -np.inf, 2])
+    yield "x * 0", x * 0, [np.nan, np.nan, np.nan, 0]
+    yield "x - x", x - x, [np.nan, np.nan, np.nan, 0]
+    yield "a huge divisor", fed(1.5e38) / fed(3e38), np.full(4, 0.5)
+    wide, a = inputs.integers(-(1 << 62), 1 << 62, 99, dtype="int64")
+    yield "integers round once", wide.astype("float32").astype("int64"), a.astype("f4").astype("i8")
+    tenths, _ = inputs.given(np.full(300_000, 0.1))
+    total = sd.segment_sum(tenths, sd.zeros_like(tenths, dtype="int32"), 1)
+    yield "a long sum keeps its digits", total, [30_000]
+
+
+def limits(inputs: Inputs) -> Cases:
+    """Plans that reach what a platform allows: buffers, workgroup memory and command buffers."""
+    terms = [inputs.normal(4) for _ in range(40)]
+    yield "many inputs", sum((x for x, _ in terms[1:]), terms[0][0]), sum(a for _, a in terms)
+    x, a = inputs.normal(3, 1024)
+    for _ in range(20):
+        x, a = x - sd.max(x, axis=1, keepdims=True) / 2, a - a.max(1, keepdims=True) / 2
+    yield "many reductions", x, a
+    x, a = inputs.integers(0, 9, 5000, 2)
+    last, _ = sd.scan(lambda total, row: (total[::-1] + row, None), sd.zeros_like(x[0]), x)
+    yield "a loop of several submissions", last, a[1::2].sum(0) + a[::2].sum(0)[::-1]
 
 
 def rows(inputs: Inputs) -> Cases:
@@ -171,6 +208,8 @@ def float16(inputs: Inputs) -> Cases:
     yield "sum", sd.sum(ones), 5000
     wide, _ = inputs.given([1e5, -1e5, 65504, np.nan])
     yield "overflow", sd.astype(wide, "float16"), [np.inf, -np.inf, 65504, np.nan]
+    halves, _ = inputs.given([np.inf, -np.inf, np.nan, 2**-24], "float16")
+    yield "infinities and tiny numbers", halves * 4096 * 4096, [np.inf, -np.inf, np.nan, 1]
 
 
 def int64(inputs: Inputs) -> Cases:
@@ -199,6 +238,6 @@ FAMILIES: dict[str, Callable[[Inputs], Cases]] = {
     family.__name__: family
     for family in (
         *(pointwise, rows, contraction, convolution, depthwise, attention),
-        *(cumulate, sort, scatter, random, loops, float16, int64),
+        *(cumulate, sort, scatter, random, loops, float16, int64, arithmetic, limits),
     )
 }

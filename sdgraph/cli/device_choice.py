@@ -12,7 +12,7 @@ def add_device_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     group.add_argument(
         "--device",
         metavar="SPEC",
-        help=f"auto, wgpu, numpy, or part of an adapter's name (default: {default})",
+        help=f"auto, wgpu, wgpu:N, numpy, or part of an adapter's name (default: {default})",
     )
     group.add_argument("--schedule", choices=("gpu", "cpu"), help="the family of kernels")
     group.add_argument(

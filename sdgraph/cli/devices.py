@@ -24,11 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> Report:
     """An adapter that cannot be opened is listed with its error, and hides no other."""
     records = []
-    for name in sd.Device.available():
+    for number, name in enumerate(sd.Device.available()):
+        spec = f"wgpu:{number}"
         try:
-            records.append(device_record(sd.Device(name)))
+            records.append({"spec": spec} | device_record(sd.Device(spec)))
         except sd.DeviceError as error:
-            records.append({"name": name, "error": str(error)})
+            records.append({"spec": spec, "name": name, "error": str(error)})
     paragraphs = [device_text(record) for record in records]
     if all(record.get("type", "CPU") == "CPU" for record in records):
         paragraphs.append(_DRIVERS)

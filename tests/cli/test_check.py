@@ -86,5 +86,22 @@ def test_wrong_bits_and_a_refused_shader_are_reported(sdgraph, monkeypatch, wron
     assert symptom in faulty["failures"][0] and not sound["failures"]
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong", "family", "case"),
+    [
+        ("round_f32(v_", "(v_", "arithmetic", "keep their order"),
+        ("- disguise(", "- 0.0 * (", "arithmetic", "x - x"),
+        ("select(0.0, lost, is_finite(lost))", "0.0", "arithmetic", "a long sum"),
+        ("select(1.0, 0.25, m", "select(1.0, 0.0, m", "arithmetic", "a huge divisor"),
+        ("size >= 0x7c00u", "false", "float16", "infinities"),
+        ("* 0x1p-24f", "* 0.0", "float16", "tiny numbers"),
+    ],
+)
+def test_a_driver_that_gets_past_our_guards_fails(sdgraph, monkeypatch, right, wrong, family, case):
+    plant(monkeypatch, right, wrong)
+    (result,) = sdgraph.json("check", "--schedule", "gpu", "--family", family, status=1)["results"]
+    assert any(case in failure for failure in result["failures"])
+
+
 def test_numpy_is_not_checked_against_itself(sdgraph):
     assert "needs an adapter" in sdgraph.error("check", "--device", "numpy")
