@@ -69,7 +69,7 @@ class DeviceInfo:
 
     @classmethod
     def preset(cls, platform: Platform, **changes: Any) -> Self:
-        """The limits that a platform's GPUs all meet, to plan for one that is not at hand.
+        """The limits of a platform's usual GPUs, to plan for one that is not at hand.
 
         Args:
             platform: `"apple"`, `"d3d12"`, `"desktop"` for a discrete GPU under Vulkan, or
