@@ -134,8 +134,12 @@ def _own_adapter(found: list[Any]) -> Any:
     return equals[next(ranks, 0) % len(equals)]
 
 
+@cache
 def open_adapter(adapter: Any, portable: bool) -> Any:
-    """A `wgpu.GPUDevice` with the adapter's own limits, or with WebGPU's defaults."""
+    """The `wgpu.GPUDevice` with the adapter's own limits, or with WebGPU's defaults.
+
+    Our devices share these two, since on Direct3D 12 each sets aside a million descriptors.
+    """
     defaults = {limit: getattr(DeviceInfo, name) for limit, name in _LIMITS.items()}
     try:
         return adapter.request_device_sync(
