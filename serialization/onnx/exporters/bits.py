@@ -52,7 +52,7 @@ def integer_power(call: Call, base: Tensor, exponent: Tensor) -> Tensor:
     return where((exponent < 0) & ~abs(base).equals(1), 0, result)
 
 
-def _binade(size: Tensor, info: np.finfo[Any]) -> tuple[Tensor, Tensor]:
+def _binade(size: Tensor, info: "np.finfo[Any]") -> tuple[Tensor, Tensor]:
     """The last normal power of two up to `size`, or else the first, and its place among them.
 
     Our opset cannot reinterpret bits. The logarithm comes near, and a table settles it.
