@@ -24,9 +24,15 @@ _MAX_GROUP_COST = 2 * MAX_COST
 
 @dataclass(eq=False)
 class Group:
-    """The pieces of one kernel, in program order."""
+    """The pieces of one kernel, in program order.
+
+    Attributes:
+        results: all the values of its program that must be stored, whoever reads them.
+    """
 
     pieces: list[Piece]
+    results: Collection[Variable]
+    bindings: Bindings
     rank: float = 0
 
     @property
@@ -84,6 +90,16 @@ def group_pieces(
             and not (group.checks and any(value in new_values for value in group.made))
         )
 
+    def begins_update(piece: Piece) -> bool:
+        """As a running mean does. A check's kernel could only store it for the update to copy."""
+        op, value = piece.node.op, piece.node.outputs[0]
+        return (
+            isinstance(op, InlineOp)
+            and not isinstance(op, CheckOp)
+            and any(x.node is None and repeat == 1 for x, repeat in piece.reads.items())
+            and any(reader.node.outputs[0] in new_values for reader in readers[value])
+        )
+
     def rank_for(group: Group, latest: int) -> float | None:
         inside = set(group.pieces)
         later = (p.node.outputs[0] for v in group.made for p in readers[v] if p not in inside)
@@ -93,13 +109,18 @@ def group_pieces(
         return rank if low < rank < high else None
 
     for latest, piece in enumerate(pieces):
-        own = Group([piece], latest)
+        own = Group([piece], results, bindings, latest)
         home.update(dict.fromkeys(own.made, own))
         makers = {
             home[x]: None for x, repeat in piece.reads.items() if x in home and repeat is not None
         }
-        for other in sorted(makers, key=lambda group: -group.rank):
-            merged = Group(sorted(own.pieces + other.pieces, key=lambda piece: piece.position))
+        # A value of the piece's own size is the one worth keeping out of memory.
+        whole = {home.get(x) for x, repeat in piece.reads.items() if repeat == 1}
+        for other in sorted(makers, key=lambda group: (group not in whole, -group.rank)):
+            if other.checks and begins_update(piece):
+                continue
+            both = sorted(own.pieces + other.pieces, key=lambda piece: piece.position)
+            merged = Group(both, results, bindings)
             rank = rank_for(merged, latest) if _is_one_kernel(merged) and fits(merged) else None
             if rank is not None:
                 own, merged.rank = merged, rank

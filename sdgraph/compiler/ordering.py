@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from sdgraph.compiler.bundling import bundle_updates
 from sdgraph.compiler.grouping import Group
 from sdgraph.graph.kinds import EditOp
 from sdgraph.graph.variable import Variable
@@ -42,6 +43,7 @@ def order_groups(
                 flow.add_edge(home[x], group)
 
     checks = [group for group in groups if group.checks]
+    in_place: dict[Variable, Variable] = {}
     for state, value in updates.items():
         group = home[value]
         earlier = [other for other in readers[state] + checks if other is not group]
@@ -51,14 +53,17 @@ def order_groups(
             flow.add_edges_from((other, commit) for other in (group, *earlier))
         else:
             flow.add_edges_from((other, group) for other in earlier)
+            in_place[value] = state
 
     # A step is as urgent as the most urgent step that waits for it. Otherwise a late scalar, such
-    # as an optimiser's step size, would hold back every update and keep its inputs alive.
-    urgency: dict[Group | Commit, float] = {}
+    # as an optimiser's step size, would hold back every update and keep its inputs alive. Equally
+    # urgent steps keep the program's order.
+    urgency: dict[Group | Commit, tuple[float, float]] = {}
     for step in reversed(list(networkx.topological_sort(flow))):
         own = (step.anchors or step.pieces)[0].position if isinstance(step, Group) else float("inf")
-        urgency[step] = min([own, *(urgency[later] for later in flow.successors(step))])
-    return list(networkx.lexicographical_topological_sort(flow, key=urgency.__getitem__))
+        urgency[step] = min([own, *(urgency[later][0] for later in flow.successors(step))]), own
+    steps = networkx.lexicographical_topological_sort(flow, key=urgency.__getitem__)
+    return bundle_updates(steps, flow.predecessors, in_place, readers)
 
 
 def _reads_in_step(group: Group, state: Variable) -> bool:
