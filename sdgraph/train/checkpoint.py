@@ -20,6 +20,7 @@ from sdgraph.optim import Optimizer
 from sdgraph.serialization.paths import PathLike
 from sdgraph.serialization.sdg import load_checkpoint, save_checkpoint
 from sdgraph.train.annex import Annex
+from sdgraph.train.descent import EMPTY_UPDATES
 from sdgraph.train.groups import Group
 from sdgraph.train.journal import Journal, Place
 from sdgraph.train.stepper import TrainerConfig
@@ -55,7 +56,8 @@ class Document(Config):
 
     def restore(self, annex: Annex, journal: Journal) -> None:
         """Check that a rebuilt trainer has taken over every state, and fill in its journal."""
-        if different := sorted(set(self.states) ^ set(annex.states)):
+        # A file may lack the count of empty updates, which then starts at 0.
+        if different := sorted({*self.states, EMPTY_UPDATES} ^ set(annex.states)):
             raise FormatError(
                 f"the optimiser has changed since the checkpoint was saved: only one of the two "
                 f"has the states {different}"

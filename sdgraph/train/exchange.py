@@ -8,7 +8,7 @@ from sdgraph.base.shapes import static
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.train.annex import Annex
-from sdgraph.train.descent import require_finite
+from sdgraph.train.descent import weighted
 from sdgraph.train.ranks import Ranks
 
 #: Large enough that latency is no matter, and small enough for any device to bind.
@@ -21,7 +21,7 @@ class Exchange:
     Attributes:
         outgoing: the buckets of this rank's weighted gradients and its weight, for the first run.
         incoming: the states that hand the second run the buckets' sums.
-        gradients: the weighted averages.
+        gradients: the weighted averages, which are NaN if the weight is 0.
         weight: what all ranks' shares count for together.
     """
 
@@ -33,11 +33,11 @@ class Exchange:
         self.incoming: list[Variable] = []
         dtype = accumulator(promote(*(parameter.dtype for parameter in gradients)))
         weight = cast(weight, dtype)
-        terms = [ops.where(weight == 0, 0, weight * cast(x, dtype)) for x in gradients.values()]
+        terms = [weighted(cast(x, dtype), weight) for x in gradients.values()]
         *sums, self.weight = (
             total for bucket in _buckets([*terms, weight]) for total in self._send(annex, bucket)
         )
-        share = require_finite(1 / self.weight, "the loss")  # a mean of nothing is NaN
+        share = 1 / self.weight
         self.gradients = {x: total * share for x, total in zip(gradients, sums, strict=True)}
 
     def _send(self, annex: Annex, terms: Sequence[Variable]) -> Iterator[Variable]:

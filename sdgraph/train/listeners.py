@@ -169,10 +169,7 @@ class Checkpoint(Listener):
     def _save(self, trainer: Trainer) -> None:
         path = as_path(self._path.format(epoch=trainer.epoch, steps=trainer.steps))
         if spoilt := [x.name for x in trainer.parameters if np.isnan(x.value).any()]:
-            raise NotFiniteError(
-                f"an update has made {spoilt} NaN, so {path} was not written; with clip_norm, "
-                "training stops before such an update"
-            )
+            raise NotFiniteError(f"the parameters {spoilt} are NaN, so {path} was not written")
         if trainer.rank == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
         trainer.save(path)

@@ -8,7 +8,7 @@ import numpy as np
 
 from sdgraph import ops
 from sdgraph.autodiff import grad
-from sdgraph.base.dtypes import Array, accumulator
+from sdgraph.base.dtypes import Array, accumulator, bool_
 from sdgraph.base.errors import GradientError
 from sdgraph.base.shapes import static
 from sdgraph.graph.building import reason_of
@@ -81,15 +81,17 @@ class Stepper:
             loss = cast(self._half(loss) if self._half else loss, accumulator(loss.dtype))
             gradients = _gradients(loss, [x for group in groups for x in group.parameters], scale)
             self._exchange = Exchange(annex, gradients, weight, ranks) if ranks.size > 1 else None
-            if self._exchange:
-                loss = ops.where(weight == 0, 0, loss)  # one rank's share may be all padding
+            loss = ops.where((weight == 0) & ops.isnan(loss), 0, loss)  # a mean of nothing
+            self._loss, loss_failed = require_finite(loss, "the loss"), ~ops.isfinite(loss)
+            if self._exchange:  # the run after the exchange is reached only with a finite loss
                 gradients, weight = self._exchange.gradients, self._exchange.weight
-            self._loss = require_finite(loss, "the loss")
+                loss_failed = loss.graph.literal(False, bool_)
             self.descent = Descent(
                 annex,
                 groups,
                 gradients,
                 weight,
+                loss_failed=loss_failed,
                 clip_norm=config.clip_norm,
                 accumulate=config.accumulate,
                 scale=scale,

@@ -35,6 +35,13 @@ def results(comm, folder):
     trainer.fit(data, epochs=2, batch_size=16, shuffle=False, validation=data)
     note("padding", trainer)
 
+    # No rank has a label in the first batch.
+    data["y"][:16] = -100
+    for accumulate in (1, 2):
+        trainer = make_trainer(comm=comm, accumulate=accumulate)
+        trainer.fit(data, epochs=2, batch_size=16, shuffle=False)
+        note(f"nothing but padding, accumulating {accumulate}", trainer)
+
     with mock.patch("sdgraph.train.exchange._BUCKET_ELEMENTS", 30):
         trainer = make_trainer(comm=comm)
     trainer.fit(make_data(), batch_size=15)
@@ -64,6 +71,11 @@ def results(comm, folder):
 
 
 def fail(comm, how):
+    if how == "gradient":  # only the second rank's is infinite
+        g = sd.Graph()
+        loss = sd.mean(sd.sqrt(g.placeholder("x", ("batch",)) + g.parameter("w", ())))
+        sd.Trainer(loss, sd.optim.SGD(), comm=comm, device="wgpu").step({"x": [1 - comm.rank]})
+        return
     trainer, data = make_trainer(comm=comm), make_data(seed=comm.rank * (how == "other arrays"))
     if comm.rank == 1 and how == "outside":
         raise RuntimeError("a bug outside")

@@ -68,9 +68,9 @@ def test_the_best_checkpoint_survives_a_worse_resumed_run(tmp_path):
 
 def test_nan_parameters_do_not_replace_a_checkpoint(g, tmp_path):
     x = g.placeholder("x", ())
-    loss = sd.sqrt(x * g.parameter("w", value=1.0))  # at x = 0 it is finite, but its slope is not
-    trainer = sd.Trainer(loss, sd.optim.SGD(), device="numpy")
-    with pytest.raises(FloatingPointError, match=r"\['w'\] NaN"):
+    optimizer = sd.optim.RMSprop(alpha=0, eps=0)  # it divides a gradient of 0 by 0
+    trainer = sd.Trainer(x * g.parameter("w", value=1.0), optimizer, device="numpy")
+    with pytest.raises(FloatingPointError, match=r"\['w'\] are NaN"):
         trainer.fit([{x: 1}, {x: 0}], listeners=[Checkpoint(tmp_path / "state.sdg", every=1)])
     assert sd.Trainer.load(tmp_path / "state.sdg").steps == 1
 

@@ -36,6 +36,7 @@ def test_two_ranks_train_as_one_process_does(tmp_path):
         ("inside", "ZeroDivisionError"),
         ("outside", "a bug outside"),
         ("other arrays", "same arrays"),
+        ("gradient", "a gradient is NaN or infinite"),
     ],
 )
 def test_a_rank_that_fails_ends_the_job(how, message):

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import sdgraph as sd
-from tests.train.networks import make_data, rows_of, tanh_network, weights
+from tests.train.networks import make_data, make_trainer, rows_of, tanh_network, weights
 
 DATA = make_data()
 DATA["y"][[*range(8), 9, 30, 31]] = -100
@@ -59,3 +59,39 @@ def test_a_quotient_that_is_no_mean_counts_for_its_rows():
     batches = [rows_of(DATA, 0, 10), rows_of(DATA, 10, 40)]
     losses = [sd.run(trainer.loss, feeds, device="numpy") for feeds in batches]
     assert trainer.evaluate(batches)["loss"] == pytest.approx(np.average(losses, weights=[1, 3]))
+
+
+@pytest.mark.parametrize("device", ["numpy", "wgpu"])
+@pytest.mark.parametrize("labels", [[0, 2, -100, -100], [-100, -100, 0, 2]], ids=str)
+def test_an_accumulated_batch_that_is_all_padding_counts_for_nothing(labels, device):
+    data = {"x": DATA["x"][:4], "y": np.array(labels)}
+    whole = make_trainer(sd.optim.SGD(1))
+    pieces = make_trainer(sd.optim.SGD(1), accumulate=2, device=device)
+    history = pieces.fit(data, batch_size=2, shuffle=False)
+    assert history["loss"] == [pytest.approx(whole.step(data))]
+    assert_allclose(weights(pieces), weights(whole), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"device": "wgpu"}, {"accumulate": 2}, {"clip_norm": 0.1}, {"precision": "float16"}],
+    ids=str,
+)
+def test_an_update_that_is_all_padding_moves_neither_momentum_nor_schedule(settings, tmp_path):
+    optimizer = sd.optim.AdamW(sd.schedules.Exponential(0.1, 0.5), weight_decay=0.5)
+    padded, plain = (make_trainer(optimizer, **settings) for _ in range(2))
+    good, padding = [rows_of(DATA, 10, 20)] * 2, [rows_of(DATA, 0, 8)] * 2
+    assert padded.fit([*padding, *good, *padding]) == plain.fit(good)
+    assert np.isnan(padded.step(padding[0]))
+    assert padded.step(padding[0], {"norm": padded.gradient_norm})["norm"] == 0
+    padded.save(tmp_path / "state.sdg")
+    padded = sd.Trainer.load(tmp_path / "state.sdg", device=plain.device)
+    assert padded.fit(good) == plain.fit(good)
+    assert weights(padded).tobytes() == weights(plain).tobytes()
+
+
+def test_something_over_a_weight_of_zero_is_still_refused():
+    g = tanh_network()
+    loss = sd.sum(g["logits"] ** 2) / sd.sum(g["y"] >= 0)
+    with pytest.raises(FloatingPointError, match="loss is NaN or infinite"):
+        sd.Trainer(loss, sd.optim.SGD(), device="numpy").step(rows_of(DATA, 0, 8))
