@@ -24,6 +24,8 @@ from sdgraph.train.measures import Sums
 
 #: Seconds for the launcher to pass on the error. On an abort, it drops what it has not yet read.
 _LAST_WORDS = 1.0
+#: The most that one call sends. MPI counts in a C int, and some libraries count bytes in one too.
+_PIECE_BYTES = 1 << 30
 
 
 class Ranks:
@@ -73,7 +75,8 @@ class Ranks:
         if self.size == 1:
             return array
         total = np.empty_like(array)
-        self._comm.Allreduce(array, total)
+        for piece in _pieces(array):
+            self._comm.Allreduce(array[piece], total[piece])
         return total
 
     def count(self, number: int) -> int:
@@ -106,7 +109,9 @@ class Ranks:
         for variable in variables if self.size > 1 else ():
             if variable.name != RANK:
                 value = variable.value
-                self._comm.Bcast(value.reshape(-1).view(np.uint8), root=0)
+                data = value.reshape(-1).view(np.uint8)
+                for piece in _pieces(data):
+                    self._comm.Bcast(data[piece], root=0)
                 if self.rank:
                     variable.value = value
 
@@ -131,6 +136,11 @@ class Ranks:
             batch = batch or Batch({}, 0, position + 1)
             position = batch.end
             yield batch
+
+
+def _pieces(vector: Array) -> Iterator[slice]:
+    step = _PIECE_BYTES // vector.itemsize
+    return (slice(start, start + step) for start in range(0, len(vector), step))
 
 
 def _fingerprint(source: Arrays | Stream) -> Sequence[object]:

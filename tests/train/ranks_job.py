@@ -47,6 +47,11 @@ def results(comm, folder):
     trainer.fit(make_data(), batch_size=15)
     note("several buckets", trainer)
 
+    with mock.patch("sdgraph.train.ranks._PIECE_BYTES", 24):
+        trainer = make_trainer(seed=rank, comm=comm)
+        trainer.fit(make_data(), batch_size=15)
+    note("several pieces", trainer)
+
     trainer, data = make_trainer(comm=comm), make_data(24)
     own = data if size == 1 else [rows_of(data, 0, 7), rows_of(data, 7, 24)][rank]
     note("step", trainer, trainer.step(own), trainer.evaluate([own])["loss"])
