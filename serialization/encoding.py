@@ -1,7 +1,7 @@
 """A graph as JSON data and named tensors. What could not be loaded again is refused here."""
 
 import hashlib
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 from functools import cached_property
 from typing import Any
 
@@ -28,7 +28,10 @@ def checksum(array: Array) -> str:
 def encode_graph(
     graph: Graph, private_leaves: Set[Variable]
 ) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The graph's description and values. Of its private part, the leaves given are included."""
+    """The graph's description and values. Of its private part, the leaves given are included.
+
+    The description still lacks what `add_checksums` adds, which needs no snapshot.
+    """
     outputs = _names(graph, graph.outputs, "g.outputs")
     omitted = left_out(graph) - private_leaves
     leaves = [leaf for leaf in graph.leaves if leaf not in omitted]
@@ -52,6 +55,13 @@ def encode_graph(
         "private": [variable.name for variable in variables if variable in private_leaves],
     }
     return content, tensors
+
+
+def add_checksums(content: dict[str, Any], tensors: Mapping[str, Array]) -> None:
+    """Complete the result of `encode_graph`."""
+    for entry in content["leaves"]:
+        if entry["kind"] != "placeholder":
+            entry["sha256"] = checksum(tensors[entry.get("tensor", entry["name"])])
 
 
 def _names(graph: Graph, variables: Iterable[Variable], what: str) -> list[str]:
@@ -82,7 +92,6 @@ def _encode_leaf(leaf: Variable, tensors: dict[str, Array]) -> dict[str, Any]:
         while not is_tensor_name(key) or (key != leaf.name and key in leaf.graph) or key in tensors:
             key = entry["tensor"] = "_" + key.encode(errors="replace").decode()
         tensors[key] = leaf.cell.read()
-        entry["sha256"] = checksum(tensors[key])
     return entry
 
 

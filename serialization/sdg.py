@@ -7,7 +7,7 @@ and the same graph should give the same bytes.
 
 import hashlib
 import json
-from collections.abc import Set
+from collections.abc import Callable, Set
 from typing import Any, NoReturn
 
 from sdgraph.base.errors import ConfigError, FormatError, GraphError, LimitError
@@ -15,9 +15,10 @@ from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.serialization.container import open_tensors, write_tensors
 from sdgraph.serialization.decoding import decode_graph
-from sdgraph.serialization.encoding import encode_graph
+from sdgraph.serialization.encoding import add_checksums, encode_graph
 from sdgraph.serialization.limits import TOO_DEEP, UnsupportedFileError, excess, reading
 from sdgraph.serialization.paths import PathLike, as_path
+from sdgraph.serialization.snapshot import snapshot
 
 VERSION = 1
 _KEY = "sdgraph"
@@ -28,7 +29,7 @@ def save(graph: Graph, path: PathLike) -> None:
 
     If it fails or is killed, an earlier file at `path` stays whole.
     """
-    _write(graph, path, {}, set())
+    _write(graph, path, None, set())
 
 
 def load(path: PathLike) -> Graph:
@@ -40,10 +41,13 @@ def load(path: PathLike) -> Graph:
 
 
 def save_checkpoint(
-    graph: Graph, path: PathLike, extra: dict[str, Any], states: Set[Variable]
+    graph: Graph, path: PathLike, extra: Callable[[], dict[str, Any]], states: Set[Variable]
 ) -> None:
-    """`save`, with a trainer's private `states`, and with `extra`, which is strict JSON data."""
-    _write(graph, path, {"extra": extra}, states)
+    """`save`, with a trainer's private `states`, and with the strict JSON data that `extra` gives.
+
+    That is called within the snapshot, so it can describe the very step whose values are saved.
+    """
+    _write(graph, path, extra, states)
 
 
 def load_checkpoint(path: PathLike) -> tuple[Graph, dict[str, Any] | None]:
@@ -67,10 +71,14 @@ def require_graph(graph: object) -> None:
         raise GraphError(f"the first argument must be an sd.Graph, got {graph!r:.80}")
 
 
-def _write(graph: Graph, path: PathLike, fields: dict[str, Any], states: Set[Variable]) -> None:
+def _write(
+    graph: Graph, path: PathLike, extra: Callable[[], dict[str, Any]] | None, states: Set[Variable]
+) -> None:
     require_graph(graph)
-    content, tensors = encode_graph(graph, states)
-    content |= fields
+    with snapshot(graph):
+        content, tensors = encode_graph(graph, states)
+        content |= {"extra": extra()} if extra else {}
+    add_checksums(content, tensors)
     if problem := excess(content):
         raise LimitError(f"cannot save the graph: {problem}")
     try:

@@ -18,6 +18,7 @@ from sdgraph.serialization.limits import reading
 from sdgraph.serialization.paths import PathLike, as_path
 from sdgraph.serialization.private import left_out
 from sdgraph.serialization.sdg import require_graph
+from sdgraph.serialization.snapshot import snapshot
 from sdgraph.serialization.torch_layout import Flattened, TorchLayout
 from sdgraph.serialization.torch_names import dotted_entries, is_ignored, torch_entries
 
@@ -54,17 +55,18 @@ def save_weights(
     `layout` and `flattened` are those of `load_weights`.
     """
     _check_arguments(graph, layout, flattened)
-    entries, path = _entries(graph, layout), as_path(path)
+    path = as_path(path)
     file_format = _format_of(path)
+    with snapshot(graph):
+        entries = _entries(graph, layout)
+        arrangements = _arrangements(graph, entries, layout, flattened)
+        values = {
+            name: [_cell(x).read() for x in entry.variables] for name, entry in entries.items()
+        }
     for name in entries:
         if not file_format.takes_name(name):
             raise GraphError(f"a {path.suffix} file cannot hold the name {name!r:.80}; rename it")
-    arrangements = _arrangements(graph, entries, layout, flattened)
-    tensors = {
-        name: arrangements[name].to_file([_cell(x).read() for x in entry.variables])
-        for name, entry in entries.items()
-    }
-    file_format.write(path, tensors)
+    file_format.write(path, {name: arrangements[name].to_file(values[name]) for name in entries})
 
 
 def load_weights(
@@ -114,8 +116,9 @@ def load_weights(
             raise FormatError("\n  ".join(["its weights do not fit the graph", *problems]))
     if entries and not matched:
         warnings.warn(f"no name in {path} is a weight's, so nothing was loaded", stacklevel=2)
-    for variable, array in arrays.items():
-        _cell(variable).write(array)
+    with graph._lock.held():
+        for variable, array in arrays.items():
+            _cell(variable).write(array)
     return unmatched
 
 

@@ -24,6 +24,7 @@ from sdgraph.graph.cell import Cell
 from sdgraph.graph.inference import infer
 from sdgraph.graph.initializers import Initializer
 from sdgraph.graph.kinds import TrainingMode
+from sdgraph.graph.lock import FairLock
 from sdgraph.graph.names import Names
 from sdgraph.graph.op import OPS, Op, Variables
 from sdgraph.graph.operands import graph_of
@@ -69,6 +70,8 @@ class Graph:
         self.stream_count = 0
         #: Where later layers keep what must live exactly as long as the graph.
         self.attachments: dict[Hashable, Any] = {}
+        #: Held to change or read several values as one. Take it before a device's lock.
+        self._lock = FairLock()
 
     # Leaves
 
@@ -215,8 +218,9 @@ class Graph:
             for position, leaf in enumerate(self.leaves)
             if leaf.cell is not None and leaf.initializer is not None and not leaf.frozen
         ]
-        for cell, array in drawn:
-            cell.write(array)
+        with self._lock.held():
+            for cell, array in drawn:
+                cell.write(array)
 
     # Nodes
 

@@ -39,15 +39,16 @@ class Annex:
     def building(self) -> Iterator[None]:
         """A block whose additions to the graph are private, and are undone if it raises."""
         graph, tape = self.graph, self.graph.tape
-        leaves, nodes, shared = len(graph.leaves), len(tape.nodes), len(tape.shared)
-        with transaction("Trainer"), top_level(graph), graph.names.scope(self.scope + "/"):
-            yield
-        private = graph.attachments.setdefault("private", set())
-        private.update(graph.leaves[leaves:])
-        for node in itertools.islice(reversed(tape.nodes), len(tape.nodes) - nodes):
-            private.update(node.outputs)
-        while len(tape.shared) > shared:  # or a later sd.grad would return private variables
-            tape.shared.popitem()
+        with graph._lock.held():  # no saver may see them before they are marked
+            leaves, nodes, shared = len(graph.leaves), len(tape.nodes), len(tape.shared)
+            with transaction("Trainer"), top_level(graph), graph.names.scope(self.scope + "/"):
+                yield
+            private = graph.attachments.setdefault("private", set())
+            private.update(graph.leaves[leaves:])
+            for node in itertools.islice(reversed(tape.nodes), len(tape.nodes) - nodes):
+                private.update(node.outputs)
+            while len(tape.shared) > shared:  # or a later sd.grad would return private variables
+                tape.shared.popitem()
 
     def state(self, name: str, shape: Shape, dtype: DTypeLike, value: float = 0) -> Variable:
         """A state that checkpoints hold. `reset_parameters` leaves it alone."""

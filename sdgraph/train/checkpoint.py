@@ -78,9 +78,10 @@ def write(
     journal: Journal,
 ) -> None:
     """Replace the file at `path`, or leave it as it was."""
-    place = journal.place
-    document = Document.from_properties(
-        {
+
+    def extra() -> dict[str, Any]:
+        place = journal.place
+        properties = {
             "loss": loss.name,
             "scope": annex.scope,
             "groups": [([x.name for x in some], optimizer) for some, optimizer in groups],
@@ -91,8 +92,8 @@ def write(
             "position": place.position,
             "sums": [(name, vector.tolist()) for name, vector in place.sums.items()],
         }
-    )
-    extra: dict[str, Any] = {"trainer": document.properties()}
+        return {"trainer": Document.from_properties(properties).properties()}
+
     save_checkpoint(loss.graph, path, extra, set(annex.states.values()))
 
 

@@ -2,6 +2,8 @@
 
 Steps wait in a backlog until their results are read back together. Only then do they count toward
 the epoch, so the record never includes a step that the device refused.
+
+Another thread may save at any time, so the record changes only under the graph's lock.
 """
 
 from collections.abc import Iterator, Mapping
@@ -9,7 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sdgraph.base.errors import Error
+from sdgraph.graph.graph import Graph
 from sdgraph.runtime.arrays import download_all
+from sdgraph.serialization.snapshot import followers
 from sdgraph.train.data import Batch
 from sdgraph.train.history import History
 from sdgraph.train.interrupts import uninterrupted
@@ -72,38 +76,53 @@ class Place:
 class Journal:
     """The finished epochs, and the place in the next."""
 
-    def __init__(self, stepper: Stepper, ranks: Ranks) -> None:
+    def __init__(self, graph: Graph, stepper: Stepper, ranks: Ranks) -> None:
         self.history, self.place = History(), Place()
         self._stepper, self._ranks, self._backlog = stepper, ranks, Backlog()
         self._measures: Measures | None = None
         self._values: dict[Pending, StepValues] = {}
+        self._failure: Error | None = None
+        self._lock = graph._lock
+        with self._lock.held():
+            followers(graph).add(self)
 
     def step(self, batch: Batch, measures: Measures) -> Mapping[str, float]:
         """Submit a step of the epoch. Its values are read back when someone looks at them."""
-        if measures is not self._measures:
-            self.settle()
-            self._measures = measures
-        with uninterrupted():
-            results = self._stepper.step(batch.feeds, batch.rows, measures, fetch=False)
-            values = self._values[self._backlog.add(batch, results)] = StepValues(self, measures)
-        if self._backlog.full or self._ranks.size > 1:
-            self.settle()
+        with self._lock.held():
+            if measures is not self._measures or self._failure:
+                self.settle()
+                self._measures = measures
+            with uninterrupted():
+                results = self._stepper.step(batch.feeds, batch.rows, measures, fetch=False)
+                values = StepValues(self, measures)
+                self._values[self._backlog.add(batch, results)] = values
+            if self._backlog.full or self._ranks.size > 1:
+                self.settle()
         return values
 
     def settle(self) -> None:
-        """Wait for the steps in the backlog, and record them. A failed check is raised here."""
-        if not self._backlog.runs:
-            return
-        with uninterrupted():
-            submitted = self._stepper.steps
-            try:
-                self._stepper.recount()
-            except Error as error:
-                self._stepper.recount()
-                error.add_note(f"training stopped at step {self._stepper.steps + 1}")
-                raise
-            finally:
-                self._record(refused=submitted - self._stepper.steps)
+        """`catch_up`, and raise the error of a failed check. Only the training thread calls it."""
+        with self._lock.held():
+            self.catch_up()
+            failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+    def catch_up(self) -> None:
+        """Wait for the steps in the backlog, and record them. A failed check is kept for `fit`."""
+        with self._lock.held():
+            if not self._backlog.runs:
+                return
+            with uninterrupted():
+                submitted = self._stepper.steps
+                try:
+                    self._stepper.recount()
+                except Error as error:
+                    self._stepper.recount()
+                    error.add_note(f"training stopped at step {self._stepper.steps + 1}")
+                    self._failure = error
+                finally:
+                    self._record(refused=submitted - self._stepper.steps)
 
     def _record(self, refused: int) -> None:
         assert self._measures is not None
@@ -115,8 +134,9 @@ class Journal:
 
     def finish_epoch(self, values: Mapping[str, float]) -> None:
         """Record the epoch's results, and go to the start of the next."""
-        self.history.add(len(self.history.epochs) + 1, values)
-        self.place = Place()
+        with self._lock.held():
+            self.history.add(len(self.history.epochs) + 1, values)
+            self.place = Place()
 
 
 class StepValues(Mapping[str, float]):

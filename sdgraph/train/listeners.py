@@ -120,9 +120,10 @@ class EarlyStopping(Listener):
             trainer.stop()
 
     def on_fit_end(self, trainer: Trainer) -> None:
-        while self._best:
-            variable, value = self._best.popitem()
-            variable.value = value
+        with trainer.graph._lock.held():
+            while self._best:
+                variable, value = self._best.popitem()
+                variable.value = value
 
 
 class Checkpoint(Listener):

@@ -80,7 +80,7 @@ class Trainer:
         self._groups, self._config, self._annex, self._ranks = groups, config, annex, ranks
         self._stepper = Stepper(annex, loss, groups, config, ranks, device)
         ranks.start(self.graph, (config, groups))
-        self._journal = Journal(self._stepper, ranks)
+        self._journal = Journal(self.graph, self._stepper, ranks)
         self._measures: dict[Hashable, Measures] = {}
         self._executors: dict[Hashable, Executor] = {}
         self._fitting: Fitting | None = None
@@ -132,7 +132,7 @@ class Trainer:
         with self._ranks.all_or_none():
             measures, rows = self._measures_of(metrics), self._stepper.rows.count(feeds)
             self._journal.settle()
-            with uninterrupted():
+            with self.graph._lock.held(), uninterrupted():
                 results = self._stepper.step(feeds, rows, measures, fetch=True)
             values = measures.values(self._ranks.combine(measures.sums(results, rows)))
         return values["loss"] if metrics is None else values
@@ -210,15 +210,15 @@ class Trainer:
         rows = Rows(structure.variables)
         inference.require_rows(structure.variables, rows)
         source = as_source(data, rows, batch_size)
-        self._journal.settle()
+        self._journal.catch_up()
         return inference.predict(executor, structure, source)
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint, from which training goes on exactly. `sd.load` reads its graph.
 
         If it fails or is killed, an earlier file at `path` stays whole. Only rank 0 writes.
+        Another thread may be training: the checkpoint is that of one of its steps.
         """
-        self._journal.settle()
         if self.rank == 0:
             checkpoint.write(
                 path, self.loss, self._groups, self._config, self._annex, self._journal
@@ -262,7 +262,7 @@ class Trainer:
         return conclude, names
 
     def _evaluate(self, source: Arrays | Stream, measures: Measures) -> dict[str, float]:
-        self._journal.settle()
+        self._journal.catch_up()
         return inference.evaluate(
             self._executor(measures.statistics), measures, source, self._ranks
         )

@@ -9,10 +9,11 @@ from typing import Any
 
 from sdgraph.base import dims
 from sdgraph.base.dims import Dim, Symbol
-from sdgraph.base.dtypes import Array, int64
+from sdgraph.base.dtypes import int64
 from sdgraph.base.errors import GraphError, UnsupportedError
 from sdgraph.compiler.program import Program, select
 from sdgraph.compiler.prune import prune
+from sdgraph.graph.cell import Cell
 from sdgraph.graph.names import is_generated
 from sdgraph.graph.operands import graph_of
 from sdgraph.graph.variable import Variable
@@ -26,6 +27,7 @@ from sdgraph.serialization.onnx.values import UNBOUNDED
 from sdgraph.serialization.onnx.writer import Tensor, Writer
 from sdgraph.serialization.onnx.writing import write_model
 from sdgraph.serialization.paths import PathLike, as_path
+from sdgraph.serialization.snapshot import snapshot
 
 
 def export_model(outputs: Any, path: PathLike) -> None:
@@ -49,8 +51,10 @@ def export_model(outputs: Any, path: PathLike) -> None:
         if found in tensors and variable.name not in named:
             tensors[found].name = tensors[found].name or variable.name
     export.order_inputs()
+    with snapshot(declared.graph):
+        weights = {name: cell.read() for name, cell in export.weights.items()}
     try:
-        write_model(export.writer, export.weights, path)
+        write_model(export.writer, weights, path)
     except UnicodeEncodeError as error:
         raise GraphError(f"ONNX's names are UTF-8, which cannot hold {error.object!r}") from None
 
@@ -79,7 +83,7 @@ class _Export:
 
     def __init__(self, declared: Program) -> None:
         self.declared, self.writer = declared, Writer(self._size)
-        self.weights: dict[str, Array] = {}
+        self.weights: dict[str, Cell] = {}
         self._leaves: dict[Variable, Tensor] = {}
 
     def leaf(self, leaf: Variable) -> Tensor:
@@ -90,7 +94,7 @@ class _Export:
             elif leaf.name == COUNTER:
                 tensor = drawn_counter(self.writer)
             else:
-                tensor, self.weights[leaf.name] = Tensor(self.writer, leaf.dtype), leaf.cell.read()
+                tensor, self.weights[leaf.name] = Tensor(self.writer, leaf.dtype), leaf.cell
             tensor.name, self._leaves[leaf] = leaf.name, tensor
         return self._leaves[leaf]
 

@@ -217,7 +217,7 @@ def test_a_trainer_is_in_its_checkpoint_only(model, tmp_path):
     assert load_checkpoint(tmp_path / "graph.sdg")[1] is None
 
     states = {leaf for leaf in trainer.graph.leaves if leaf.kind == "state"}
-    save_checkpoint(model, tmp_path / "checkpoint.sdg", {"epoch": 3}, states)
+    save_checkpoint(model, tmp_path / "checkpoint.sdg", lambda: {"epoch": 3}, states)
     restored, extra = load_checkpoint(tmp_path / "checkpoint.sdg")
     assert extra == {"epoch": 3}
     assert any(state.value.any() for state in states)
