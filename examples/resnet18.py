@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from sklearn.datasets import load_sample_images
 
 import sdgraph as sd
@@ -53,11 +53,30 @@ def load_network():
     return logits
 
 
+def white_level(image):
+    """The value of white in a grey image of more than 8 bits. Pillow narrows colour by itself."""
+    if image.mode.startswith("I;16") and image.format == "TIFF":
+        return 2 ** image.tag_v2[ExifTags.Base.BitsPerSample][0] - 1
+    if image.mode != "F" and image.format != "TIFF":
+        return 65535
+    # Floats and 32-bit integers do not declare it: take the least usual one, with some overshoot.
+    brightest = np.nanmax(np.asarray(image))
+    for level in (1, 255, 65535, 2**31 - 1):
+        if brightest <= 2 * level:
+            return level
+    raise ValueError(f"cannot tell which value is white in {image.filename}; save it with 8 bits")
+
+
 def read_photograph(path):
-    """The square in the middle, the right way up and at the network's size."""
-    with Image.open(path) as image:
-        upright = ImageOps.exif_transpose(image).convert("RGB")
-    return np.asarray(ImageOps.fit(upright, (SIDE, SIDE)))
+    """The square in the middle, the right way up, on white, and at the network's size."""
+    with Image.open(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith(("I", "F")):  # `convert` would cut these off at 255
+            grey = np.nan_to_num(np.asarray(image) / white_level(stored)).clip(0, 1)
+            image = Image.fromarray(np.round(255 * grey).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(ImageOps.fit(image.convert("RGB"), (SIDE, SIDE)))
 
 
 def main(arguments=None):
@@ -71,7 +90,7 @@ def main(arguments=None):
         pixels = np.stack([read_photograph(path) for path in options.photographs])
         if options.labels:
             labels = options.labels.read_text(encoding="utf-8-sig").strip().splitlines()
-    except (OSError, UnicodeError) as error:
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
         parser.error(str(error))
     if len(labels) != CLASSES:
         parser.error(f"{options.labels} must have {CLASSES} lines, got {len(labels)}")

@@ -2,6 +2,7 @@
 
 import itertools
 import runpy
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -125,3 +126,60 @@ def test_distilgpt2_writes_what_pytorch_would(capsys):
         tokens.append(int(torch_distilgpt2(tokens)[-1].argmax()))
     example("distilgpt2")["main"]([prompt, "--length", "7", "--temperature", "0"])
     assert f"\n{tokenizer.decode(tokens)}\n" in capsys.readouterr().out
+
+
+GREY = np.add.outer(np.arange(224), np.arange(224) // 7).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "white"),
+    [
+        *((f"a.{suffix}", "<u2", 65535) for suffix in ("png", "tif", "pgm", "jp2")),
+        ("a.tif", ">u2", 65535),
+        *(("a.tif", "int32", white) for white in (255, 65535, 2**31 - 1)),
+        *(("a.tif", "float32", white) for white in (1, 255, 65535)),
+        ("a.pfm", "float32", 1),
+    ],
+)
+def test_a_deep_image_is_read_as_its_8_bit_version(tmp_path, name, dtype, white):
+    from PIL import Image
+
+    Image.fromarray((GREY / 255 * white).astype(dtype)).save(tmp_path / name)
+    pixels = example("resnet18")["read_photograph"](tmp_path / name)
+    np.testing.assert_array_equal(pixels, np.dstack([GREY] * 3))
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGBA", "CMYK", "YCbCr", "LAB"])
+def test_every_kind_of_colour_becomes_rgb(tmp_path, mode):
+    from PIL import Image
+
+    colour = {"1": (255, 255, 255), "L": (90, 90, 90), "LA": (90, 90, 90)}.get(mode, (204, 102, 51))
+    Image.new("RGB", (9, 9), colour).convert(mode).save(tmp_path / "a.tif")
+    pixels = example("resnet18")["read_photograph"](tmp_path / "a.tif")
+    assert np.abs(pixels - np.array(colour)).max() <= 2
+
+
+@pytest.mark.parametrize(
+    ("mode", "settings"), [("RGBA", {}), ("LA", {}), ("P", {"transparency": 0})]
+)
+def test_what_is_transparent_is_white(tmp_path, mode, settings):
+    from PIL import Image
+
+    Image.new(mode, (9, 9), 0).save(tmp_path / "a.png", **settings)
+    assert example("resnet18")["read_photograph"](tmp_path / "a.png").min() == 255
+
+
+def test_a_12_bit_tiff_is_read_by_its_declared_depth(tmp_path):
+    from PIL import Image
+
+    def tag(number, kind, value):
+        return struct.pack("<HHII", number, kind, 1, value)
+
+    # Pillow cannot write one, so three bytes of 0x88 are declared to be two pixels of 0x888.
+    path = tmp_path / "a.tif"
+    Image.new("L", (3, 1), 0x88).save(path)
+    narrower = path.read_bytes().replace(tag(256, 4, 3), tag(256, 4, 2))
+    path.write_bytes(narrower.replace(tag(258, 3, 8), tag(258, 3, 12)))
+    with Image.open(path) as image:
+        assert np.asarray(image).tolist() == [[0x888, 0x888]]
+    assert (example("resnet18")["read_photograph"](path) == 0x88).all()
