@@ -26,9 +26,13 @@ def accuracy(output):
     return float(re.search(r"held-out images: ([\d.]+)%", output)[1])
 
 
+def idx(array, dtype="u1"):
+    header = bytes([0, 0, {"u1": 8, ">i4": 12, ">f4": 13}[dtype], array.ndim])
+    return header + np.array(array.shape, ">u4").tobytes() + array.astype(dtype).tobytes()
+
+
 def write_idx(path, array):
-    header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
-    content = header + array.astype(np.uint8).tobytes()
+    content = idx(array)
     Path(path).write_bytes(gzip.compress(content) if path.endswith(".gz") else content)
 
 
@@ -70,12 +74,38 @@ def test_mnist_reads_idx_files(run, rng):
     assert accuracy(run("mnist", *files, "--batch-size=8", "--device=numpy")) == 100
 
 
-def test_mnist_refuses_files_in_the_wrong_order(run, capsys):
-    write_idx("images", np.zeros((5, 16, 16)))
-    write_idx("labels", np.zeros(5))
-    with pytest.raises(SystemExit):
-        run("mnist", "--images=labels", "--labels=images")
-    assert "labels is not an IDX file with 3 axes" in capsys.readouterr().err
+IMAGES, LABELS = np.ones((5, 16, 16)), np.arange(5)
+PACKED = gzip.compress(idx(IMAGES))
+BAD_FILES = {
+    "the wrong order": (idx(LABELS), idx(IMAGES), "images is not an IDX file with 3 axes"),
+    "empty": (b"", idx(LABELS), "images is not an IDX file"),
+    "cut short": (idx(IMAGES)[:-1], idx(LABELS), "images does not hold"),
+    "too long": (idx(IMAGES), idx(LABELS) + b"x", "labels does not hold"),
+    "a huge header": (idx(IMAGES)[:4] + b"\xff" * 12, idx(LABELS), "images does not hold"),
+    "gzip cut short": (PACKED[:-9], idx(LABELS), "images is cut short or damaged"),
+    "gzip damaged": (PACKED[:10] + b"\xff" * 30, idx(LABELS), "images is cut short or damaged"),
+    "a wrong checksum": (PACKED[:-8] + bytes(8), idx(LABELS), "images is cut short or damaged"),
+    "unequal": (idx(IMAGES), idx(LABELS[:4]), "5 images, but 4 labels"),
+    "no images": (idx(IMAGES[:0]), idx(LABELS[:0]), "must be 5 images, got 0"),
+    "few images": (idx(IMAGES[:4]), idx(LABELS[:4]), "must be 5 images, got 4"),
+    "small images": (idx(IMAGES[..., :15]), idx(LABELS), "16 pixels each way"),
+    "black images": (idx(IMAGES * 0), idx(LABELS), "above 0"),
+    "NaN pixels": (idx(IMAGES * np.nan, ">f4"), idx(LABELS), "finite"),
+    "fractions": (idx(IMAGES), idx(LABELS / 2, ">f4"), "whole numbers"),
+    "negative labels": (idx(IMAGES), idx(-LABELS, ">i4"), "from 0"),
+    "huge labels": (idx(IMAGES), idx(LABELS << 28, ">i4"), "to 9999"),
+}
+
+
+@pytest.mark.parametrize("fault", BAD_FILES)
+def test_mnist_says_in_one_line_why_it_cannot_use_a_file(run, capsys, fault):
+    images, labels, message = BAD_FILES[fault]
+    Path("images").write_bytes(images)
+    Path("labels").write_bytes(labels)
+    with pytest.raises(SystemExit, match="2"):
+        run("mnist", "--images=images", "--labels=labels")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
 
 
 def test_the_transformer_learns_a_sentence_and_resumes(run):
