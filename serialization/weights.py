@@ -100,13 +100,16 @@ def load_weights(
         )
         arrangements = _arrangements(graph, matched, layout, flattened)
         problems = _describe(unmatched) if strict else []
-        arrays = {}
+        arrays, integers = {}, []
         for name, (variables, _) in matched.items():
             wanted, found = arrangements[name].file_shape, source.shape(name)
             if found != wanted:
                 problems.append(f"misshapen: {name!r} must be {wanted}, got {found}")
                 continue
-            parts = arrangements[name].from_file(source.read(name), variables)
+            stored = source.read(name)
+            if stored.dtype.kind in "iu" and variables[0].dtype.kind == "f":
+                integers.append(f"{name!r} ({stored.dtype.name})")
+            parts = arrangements[name].from_file(stored, variables)
             try:
                 for variable, part in zip(variables, parts, strict=True):
                     arrays[variable] = to_array(part, variable.dtype)
@@ -116,6 +119,14 @@ def load_weights(
             raise FormatError("\n  ".join(["its weights do not fit the graph", *problems]))
     if entries and not matched:
         warnings.warn(f"no name in {path} is a weight's, so nothing was loaded", stacklevel=2)
+    if integers:
+        more = f" and {len(integers) - 3} more" if len(integers) > 3 else ""
+        warnings.warn(
+            f"{path} holds integers for the float weights {', '.join(integers[:3])}{more}, and "
+            "they are loaded as they are. Quantised weights are wrong without their scales: "
+            "dequantise them first, and save the floats",
+            stacklevel=2,
+        )
     with graph._lock.held():
         for variable, array in arrays.items():
             _cell(variable).write(array)

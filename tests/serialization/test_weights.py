@@ -182,3 +182,14 @@ def test_dotted_names_point_to_the_torch_layout(g, tmp_path):
     sd.layers.dense(g.placeholder("x", (1, 3)), 2, name="fc", bias=False)
     with pytest.raises(sd.FormatError, match="layout='torch'"):
         sd.load_weights(g, write(tmp_path / "w.npz", {"fc.weight": WEIGHT}))
+
+
+@both_formats
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "int64"])
+def test_integers_for_a_float_weight_warn_of_their_scales(g, tmp_path, suffix, dtype):
+    w, _ = g.parameter("w", (2,)), g.state("count", (2,), "int32")
+    path = write(tmp_path / f"w{suffix}", dict.fromkeys(["w", "count"], np.array([3, 127], dtype)))
+    with pytest.warns(UserWarning, match=rf"weights 'w' \({dtype}\), and .* scales") as caught:
+        sd.load_weights(g, path)
+    assert [each.filename for each in caught] == [__file__]
+    assert w.value.tolist() == [3, 127]
