@@ -4,22 +4,25 @@
 """
 
 import io
+import math
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 from numpy.lib import format as npy
+from numpy.typing import DTypeLike
 
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import FormatError
 from sdgraph.serialization.container import widen_bfloat16
-from sdgraph.serialization.limits import UnsupportedFileError
+from sdgraph.serialization.limits import UnsupportedFileError, reading
 from sdgraph.serialization.paths import PathLike, refuse_lfs_pointer, replacing
 
 _MAX_HEADER_BYTES = 10_000
+_FEW_ELEMENTS = 1 << 20
 #: How NumPy writes the bfloat16 of `ml_dtypes`, and how JAX reads it back.
 _BFLOAT16 = np.dtype("V2")
 
@@ -71,6 +74,33 @@ class Archive:
             if member.read(1):  # reaching the end is also what has the checksum checked
                 raise ValueError("it has more data than its shape needs")
         return widen_bfloat16(array.view("<u2")) if array.dtype == _BFLOAT16 else array
+
+
+class Member:
+    """An array of an open archive. It is read only if NumPy asks for its elements."""
+
+    def __init__(self, archive: Archive, name: str, path: Path) -> None:
+        self._archive, self._name, self._path = archive, name, path
+        with reading(path):
+            self.shape = archive.shape(name)
+
+    @property
+    def outgrows_file(self) -> bool:
+        """Whether it is large, and has more elements than the file has bytes."""
+        return math.prod(self.shape) > max(self._path.stat().st_size, _FEW_ELEMENTS)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        with reading(self._path):
+            return np.asarray(self._archive.read(self._name), dtype)
+
+
+@contextmanager
+def open_members(path: Path) -> Iterator[dict[str, Member]]:
+    """The arrays of an `.npz` file by name, of which only the headers have been read."""
+    with ExitStack() as stack:
+        with reading(path):
+            archive = stack.enter_context(open_archive(path))
+        yield {name: Member(archive, name, path) for name in archive.names}
 
 
 @contextmanager

@@ -3,12 +3,14 @@
 import argparse
 import shlex
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+
+import numpy as np
 
 import sdgraph as sd
 from sdgraph.base.dtypes import Array
-from sdgraph.serialization.limits import reading
-from sdgraph.serialization.npz import open_archive
+from sdgraph.serialization.npz import Member, open_members
 from sdgraph.serialization.paths import as_path
 
 
@@ -26,16 +28,40 @@ def add_feed_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_arrays(path: Path) -> dict[str, Array]:
-    """The arrays of an `.npz` file."""
+def open_arrays(path: Path) -> AbstractContextManager[dict[str, Member]]:
+    """The arrays of an `.npz` file, still unread. A small file may unpack to any size."""
     if path.suffix.lower() != ".npz":
         raise sd.FormatError(
             f"inputs must be an .npz file, as from np.savez(path, name=array), got {path}"
         )
-    with reading(path), open_archive(as_path(path)) as archive:
-        for name in archive.names:
-            archive.shape(name)  # refuses an array that does not hold numbers
-        return {name: archive.read(name) for name in archive.names}
+    return open_members(as_path(path))
+
+
+def read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    """The shapes of the arrays of an `.npz` file."""
+    with open_arrays(path) as arrays:
+        return {name: array.shape for name, array in arrays.items()}
+
+
+def read_inputs(
+    path: Path, executor: sd.Executor, outputs: Iterable[sd.Variable]
+) -> dict[str, Array]:
+    """The feeds for an executor. An array is read only if it is used, and all the shapes fit."""
+    graph = executor.graph
+    with open_arrays(path) as arrays:
+        # Planning checks the shapes first. What it may then find is no limit to NumPy.
+        with suppress(*((sd.UnsupportedError, sd.LimitError) if executor.device.is_numpy else ())):
+            executor.plan({name: array.shape for name, array in arrays.items()})
+        used = {x.name for x in used_inputs(graph, outputs)}
+        return {
+            name: np.asarray(array) if name in used else _stand_in(array.shape, graph[name])
+            for name, array in arrays.items()
+        }
+
+
+def _stand_in(shape: tuple[int, ...], x: sd.Variable) -> Array:
+    """Zeros that take no memory, for an input of which at most a size is needed."""
+    return np.broadcast_to(np.zeros((), x.dtype), shape)
 
 
 def used_inputs(graph: sd.Graph, outputs: Iterable[sd.Variable]) -> list[sd.Variable]:

@@ -4,10 +4,11 @@ import argparse
 import importlib
 import importlib.util
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import sdgraph as sd
-from sdgraph.cli.feeds import read_arrays
+from sdgraph.cli.feeds import open_arrays
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,9 +50,9 @@ def load_model(options: argparse.Namespace, *, trainable: bool = False) -> sd.Gr
         _import(module)
     match path.suffix.lower():
         case ".onnx":
-            values = read_arrays(options.values) if options.values else {}
             shapes = dict(options.shape)
-            graph = sd.onnx.load(path, trainable=trainable, shapes=shapes, values=values)
+            with open_arrays(options.values) if options.values else nullcontext({}) as values:
+                graph = sd.onnx.load(path, trainable=trainable, shapes=shapes, values=values)
         case ".sdg" if options.shape or options.values:
             raise sd.ConfigError(f"--shape and --values are for .onnx files, got {path}")
         case ".sdg":

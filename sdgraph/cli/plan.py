@@ -8,7 +8,7 @@ from typing import Any
 
 import sdgraph as sd
 from sdgraph.cli.device_choice import add_device_arguments, open_device
-from sdgraph.cli.feeds import add_feed_arguments, read_arrays, sized_inputs
+from sdgraph.cli.feeds import add_feed_arguments, read_shapes, sized_inputs
 from sdgraph.cli.models import add_model_arguments, load_model, outputs_of
 from sdgraph.cli.pictures import add_picture_argument, draw
 from sdgraph.cli.report import Report
@@ -32,7 +32,7 @@ def main(options: argparse.Namespace) -> Report:
     graph = load_model(options)
     outputs = outputs_of(graph)
     feeds = (
-        read_arrays(options.inputs)
+        read_shapes(options.inputs)
         if options.inputs
         else sized_inputs(graph, outputs.values(), dict(options.size))
     )

@@ -10,7 +10,7 @@ import numpy as np
 import sdgraph as sd
 from sdgraph.base.dtypes import Array
 from sdgraph.cli.device_choice import add_device_arguments, open_device
-from sdgraph.cli.feeds import add_feed_arguments, read_arrays, sized_inputs
+from sdgraph.cli.feeds import add_feed_arguments, read_inputs, sized_inputs
 from sdgraph.cli.models import add_model_arguments, load_model, outputs_of
 from sdgraph.cli.report import Report
 
@@ -38,7 +38,7 @@ def main(options: argparse.Namespace) -> Report:
     executor = sd.Executor(outputs, device=device)
     feeds: dict[Any, Array]
     if options.inputs:
-        feeds = read_arrays(options.inputs)
+        feeds = read_inputs(options.inputs, executor, outputs.values())
     else:
         shapes = sized_inputs(graph, outputs.values(), dict(options.size))
         executor.plan(shapes)  # refuses impossible sizes, before any array has them

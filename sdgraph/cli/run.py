@@ -9,7 +9,7 @@ import numpy as np
 import sdgraph as sd
 from sdgraph.base.dtypes import Array
 from sdgraph.cli.device_choice import add_device_arguments, open_device
-from sdgraph.cli.feeds import read_arrays, used_inputs
+from sdgraph.cli.feeds import read_inputs, used_inputs
 from sdgraph.cli.models import add_model_arguments, load_model, outputs_of
 from sdgraph.cli.report import Report, type_lines, type_record
 from sdgraph.serialization.npz import is_member_name, write_archive
@@ -31,9 +31,10 @@ def main(options: argparse.Namespace) -> Report:
         _check_target(options.save, options.inputs, list(outputs))
     if not options.inputs and (names := [x.name for x in used_inputs(graph, outputs.values())]):
         raise sd.FeedError(f"the model needs data; give --inputs an .npz file with arrays {names}")
-    feeds = read_arrays(options.inputs) if options.inputs else {}
     device = open_device(options)
-    results = sd.run(outputs, feeds, device=device)
+    executor = sd.Executor(outputs, device=device)
+    feeds = read_inputs(options.inputs, executor, outputs.values()) if options.inputs else {}
+    results = executor.run(feeds)
     records = [type_record(name, array) for name, array in results.items()]
     lines = type_lines("output", records)
     if options.save:

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from sdgraph.base import dims
 from sdgraph.base.dims import Dim, Size, Symbol
 from sdgraph.base.dtypes import Array, to_array
@@ -53,6 +55,7 @@ class Signature:
     def __init__(self, declared: Program, lowered: Program) -> None:
         self._graph, self._requirements = declared.graph, declared.requirements
         self.read = [leaf for leaf in lowered.leaves() if leaf.kind == "placeholder"]
+        self._read = set(self.read)
         self._symbols = _names(lowered.sizes())
         unknown = self._symbols.difference(*map(_given_symbols, self.read))
         mentioned = set(declared.leaves())
@@ -64,7 +67,10 @@ class Signature:
 
     def convert(self, feeds: Feeds | None) -> Fed:
         """The feeds that matter, as arrays of their placeholders' dtypes."""
-        return {x: _convert(x, data) for x, data in self._relevant(feeds).items()}
+        return {
+            x: data if x not in self._read and _has_dtype(data, x) else _convert(x, data)
+            for x, data in self._relevant(feeds).items()
+        }
 
     def shapes(self, feeds: Feeds | None) -> Shapes:
         """The shapes of the feeds that matter, where a tuple of ints stands for an array."""
@@ -132,6 +138,11 @@ def _convert(placeholder: Variable, data: Any) -> Array | DeviceArray:
         return to_array(data, placeholder.dtype)
     except DTypeError as error:
         raise FeedError(f"the feed for {placeholder} does not fit: {error}") from None
+
+
+def _has_dtype(data: object, placeholder: Variable) -> bool:
+    """If so, an array that only gives a size need not be laid out in rows."""
+    return type(data) is np.ndarray and data.dtype == placeholder.dtype
 
 
 def _is_shape(data: object) -> bool:

@@ -1,6 +1,6 @@
 """Turns a model into a graph that has its inputs, weights and outputs, under their own names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from sdgraph.compiler.program import select
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.registry import suggest
 from sdgraph.graph.variable import Variable
+from sdgraph.serialization.npz import Member
 from sdgraph.serialization.onnx import converters  # noqa: F401  (it fills the table)
 from sdgraph.serialization.onnx.reading import MAX_RANK, as_text, element_dtype, read_model
 from sdgraph.serialization.onnx.schemas import read_opsets
@@ -41,7 +42,10 @@ def import_model(
     survey(model)
     graph = Graph()
     scope = Scope(Import(graph, path, local_functions(model)), read_opsets(model.opset_import))
-    _add_inputs(scope, model.graph, shapes, values)
+    _require_inputs(model.graph, shapes, values)
+    unread = values.keys() - set(_read_names(model.graph))
+    values = {name: values[name] for name in values if name not in unread}
+    _add_inputs(scope, [x for x in fed_inputs(model.graph) if x.name not in unread], shapes, values)
     weights = _add_initializers(scope, model.graph, values)
     scope.run(model.graph.node)
     _name_results(scope, model.graph)
@@ -78,23 +82,38 @@ def _declared_size(size: TensorShapeProto.Dimension) -> int | str | None:
     return None if size.dim_param in ("", "?", "None") else as_text(size.dim_param)
 
 
-def _add_inputs(
-    scope: Scope,
-    source: GraphProto,
-    shapes: Mapping[str, DeclaredShape],
-    values: Mapping[str, ArrayLike],
+def _require_inputs(
+    source: GraphProto, shapes: Mapping[str, object], values: Mapping[str, object]
 ) -> None:
-    graph, fed = scope.model.graph, fed_inputs(source)
-    for given, inputs in ((shapes, fed), (values, source.input)):
+    for given, inputs in ((shapes, fed_inputs(source)), (values, source.input)):
         known = [as_text(declared.name) for declared in inputs]
         for name in given.keys() - set(known):
             raise ConfigError(f"{name!r} is not among the inputs {known}{suggest(name, known)}")
+
+
+def _read_names(source: GraphProto) -> Iterator[str]:
+    """The names that a graph or one of its subgraphs returns or computes with."""
+    yield from (declared.name for declared in source.output)
+    for node in source.node:
+        yield from node.input
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _read_names(attribute.g)
+
+
+def _add_inputs(
+    scope: Scope,
+    fed: Sequence[ValueInfoProto],
+    shapes: Mapping[str, DeclaredShape],
+    values: Mapping[str, ArrayLike],
+) -> None:
+    graph = scope.model.graph
     for declared in fed:
         name, (dtype, shape) = declared.name, declared_type(declared)
         if name in scope.names:
             raise FormatError(f"the input {name!r} is declared twice")
         if name in values:
-            value = Value.on_host(graph, to_array(values[name], dtype).copy())
+            value = Value.on_host(graph, _given(name, values[name], shapes.get(name, shape), dtype))
             _require_fit(name, shape, value.shape)
         elif (chosen := shapes.get(name, shape)) is not None:
             value = Value.of(graph.placeholder(name, chosen, dtype))
@@ -103,6 +122,17 @@ def _add_inputs(
             message = f"the input {name!r} has no shape; give it one with load(..., shapes=)"
             raise NotKnownError(message, symbols=[name])
         scope.define(name, value)
+
+
+def _given(name: str, data: ArrayLike, declared: DeclaredShape | None, dtype: DType) -> Array:
+    """A value as a new array. One that outgrows its file is unpacked only if it fits the input."""
+    if isinstance(data, Member) and data.outgrows_file and declared is not None:
+        pairs = zip(declared, data.shape, strict=False)
+        if len(declared) != len(data.shape) or any(isinstance(n, int) and n < m for n, m in pairs):
+            raise ConfigError(
+                f"the input {name!r} has the shape {tuple(declared)}, got {data.shape}"
+            )
+    return to_array(data, dtype).copy()
 
 
 def _require_fit(name: str, declared: DeclaredShape | None, given: Sequence[object]) -> None:
@@ -119,7 +149,7 @@ def _add_initializers(
         if not name or name in scope.names:
             raise FormatError(f"an initialiser has the name {name!r}, which is empty or taken")
         if name in values:
-            array = to_array(values[name], array.dtype).copy()
+            array = _given(name, values[name], array.shape, array.dtype)
         if array.dtype in FLOATS:
             leaf = graph.add_leaf("constant", name, array.shape, array.dtype, array)
             weights.append(Weight(leaf))

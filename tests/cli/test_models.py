@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -55,11 +56,15 @@ def test_show(sdgraph, model):
     assert data["ops"]["matmul"] == 1
 
 
-def test_pictures(sdgraph, monkeypatch):
+@pytest.mark.peers
+def test_pictures(sdgraph):
     sdgraph("show", "model.sdg", "--picture", "model.svg")
     assert "<svg" in Path("model.svg").read_text()
     sdgraph("plan", "model.sdg", "--size", "batch=2", "--picture", "plan.png")
     assert Path("plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_without_graphviz_only_dot_files_can_be_drawn(sdgraph, monkeypatch):
     monkeypatch.setenv("PATH", "")
     assert "Graphviz" in sdgraph.error("show", "model.sdg", "--picture", "model.png")
     sdgraph("show", "model.sdg", "--picture", "model.dot")
@@ -117,6 +122,64 @@ def test_an_onnx_model_that_needs_a_shape_and_a_value(sdgraph):
     arguments = ("open.onnx", "--shape", "x=n,2", "--inputs", "in.npz")
     assert "--values" in sdgraph.error("run", *arguments)
     assert values(sdgraph, *arguments, "--values", "to.npz") == {"y": X.ravel().tolist()}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name", "message"),
+    [
+        ("run small.onnx --inputs", "x", "must be 4"),
+        ("run small.onnx --device numpy --inputs", "x", "must be 4"),
+        ("plan small.onnx --inputs", "x", "must be 4"),
+        ("profile small.onnx --inputs", "x", "must be 4"),
+        ("run small.onnx --inputs", "absent", "not a placeholder"),
+        ("run small.onnx --inputs", "b", "the size 'n' is 4"),
+        ("show small.onnx --values", "x", "has the shape (4,)"),
+        ("show small.onnx --values", "w", "has the shape (4,)"),
+        ("show small.onnx --values", "absent", "not among the inputs"),
+        ("run small.onnx --inputs", "unused", None),
+        ("profile small.onnx --inputs", "unused", None),
+        ("run small.onnx --values", "unused", None),
+        ("run small.onnx --output length --inputs", "measured", None),
+        ("plan model.sdg --output loss --inputs", "labels", "rows = 16777216"),
+    ],
+)
+def test_an_array_is_unpacked_only_if_it_fits_and_is_used(sdgraph, arguments, name, message):
+    write_onnx(
+        "small.onnx",
+        """m (float[4] x, float[4] w, float[n] a, float[n] b, float[k] unused, float[m] measured)
+        => (float[4] y, float[n] z, int64[1] length) <float[4] w = {1, 2, 3, 4}>
+        { y = Add(x, w) z = Add(a, b) length = Shape(measured) }""",
+    )
+    small = (
+        dict.fromkeys(["x", "a", "b", "measured"], np.ones(4)) if "small" in arguments else {"x": X}
+    )
+    np.savez_compressed("packed.npz", **small | {name: np.zeros(1 << 24, "int32")})
+    tracemalloc.start()
+    try:
+        if message:
+            assert message in sdgraph.error(*arguments.split(), "packed.npz")
+        else:
+            printed = sdgraph(*arguments.split(), "packed.npz")
+            assert "16777216" in printed or name != "measured"
+        assert tracemalloc.get_traced_memory()[1] < 32 << 20  # the array has 64 MiB
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_value_may_have_another_size_than_the_model_declares(sdgraph):
+    write_onnx("sum.onnx", "m (float[1] x) => (float y) { y = ReduceSum <keepdims = 0> (x) }")
+    np.savez_compressed("few.npz", x=np.ones(5000))
+    np.savez_compressed("many.npz", x=np.ones(1 << 21))
+    assert values(sdgraph, "sum.onnx", "--values", "few.npz") == {"y": 5000}
+    assert values(sdgraph, "sum.onnx", "--values", "many.npz", "--shape", "x=n") == {"y": 1 << 21}
+
+
+def test_numpy_runs_inputs_for_which_there_is_no_plan(sdgraph):
+    g = sd.Graph()
+    (g.placeholder("x", (3, 2), "float64") + 1e-12).rename("y")
+    sd.save(g, "wide.sdg")
+    found = values(sdgraph, "wide.sdg", "--inputs", "in.npz", "--device", "numpy")
+    assert found == {"y": (X + 1e-12).tolist()}
 
 
 def test_profile(sdgraph):
