@@ -1,7 +1,6 @@
 """Safetensors files, read and written one tensor at a time, with no second copy of the data."""
 
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -43,8 +42,9 @@ def write_tensors(
         try:
             save_file(dense, temporary, metadata)
         except SafetensorError as error:
-            if found := re.search(r"os error (\d+)", str(error)):
-                raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+            if found := re.search(r"([^:]*) \(os error (\d+)\)", str(error)):
+                number = int(found[2])  # on Windows it is the system's, and gives the errno
+                raise OSError(number, found[1].strip(), None, number) from None
             raise LimitError(
                 f"cannot write {path}: {error}; the graph and the tensors' names may take up to "
                 f"{MAX_HEADER_BYTES:,} bytes"

@@ -4,14 +4,25 @@ import errno
 import os
 import secrets
 import stat
+import time
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
 from sdgraph.base.errors import ConfigError, FormatError
+from sdgraph.base.location import user_location
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+#: The seconds between attempts to replace a file. A virus scanner or an indexer soon lets go.
+_PAUSES = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64)
+_WRITERS = {".sdg": "sd.save", ".onnx": "sd.onnx.save", ".npz": "sd.save_weights"}
+
+
+class FileInUseError(PermissionError):
+    """A file was written, but could not take the place of one that another program has open."""
 
 
 def as_path(path: PathLike) -> Path:
@@ -46,13 +57,40 @@ def replacing(path: PathLike) -> Iterator[Path]:
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
             temporary.chmod(mode)
-            temporary.replace(target)
+            _replace(temporary, target)
         finally:
-            temporary.unlink(missing_ok=True)
+            with suppress(OSError):  # which would hide why the save failed
+                temporary.chmod(stat.S_IWRITE)  # Windows deletes no read-only file
+            with suppress(OSError):
+                temporary.unlink()
     except OSError as error:
         if error.errno is None:
             raise
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        kind = FileInUseError if isinstance(error, FileInUseError) else OSError
+        raise kind(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _replace(temporary: Path, target: Path) -> None:
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            temporary.replace(target)
+            return
+        time.sleep(pause)
+    try:
+        temporary.replace(target)
+    except PermissionError as error:
+        reason = f"{error.strerror} (another program may have the file open)"
+        raise FileInUseError(errno.EACCES, reason) from None
+
+
+def warn_of_suffix(path: Path, written: str) -> None:
+    """Warn if `path` has the suffix of another format than the one that is `written` there."""
+    if (suffix := path.suffix.lower()) in _WRITERS and suffix != written:
+        message = (
+            f"{path} gets the {written} format, whatever its name says; {suffix} files are "
+            f"written by {_WRITERS[suffix]}"
+        )
+        warnings.warn_explicit(message, UserWarning, *user_location())
 
 
 def refuse_lfs_pointer(path: Path) -> None:

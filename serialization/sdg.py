@@ -17,7 +17,7 @@ from sdgraph.serialization.container import open_tensors, write_tensors
 from sdgraph.serialization.decoding import decode_graph
 from sdgraph.serialization.encoding import add_checksums, encode_graph
 from sdgraph.serialization.limits import TOO_DEEP, UnsupportedFileError, excess, reading
-from sdgraph.serialization.paths import PathLike, as_path
+from sdgraph.serialization.paths import PathLike, as_path, warn_of_suffix
 from sdgraph.serialization.snapshot import snapshot
 
 VERSION = 1
@@ -75,6 +75,7 @@ def _write(
     graph: Graph, path: PathLike, extra: Callable[[], dict[str, Any]] | None, states: Set[Variable]
 ) -> None:
     require_graph(graph)
+    warn_of_suffix(as_path(path), ".sdg")
     with snapshot(graph):
         content, tensors = encode_graph(graph, states)
         content |= {"extra": extra()} if extra else {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import math
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,8 +13,9 @@ import numpy as np
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import ConfigError, NotFiniteError
 from sdgraph.base.extras import import_extra
+from sdgraph.base.location import user_location
 from sdgraph.graph.variable import Variable
-from sdgraph.serialization.paths import PathLike, as_path, replacing
+from sdgraph.serialization.paths import FileInUseError, PathLike, as_path, replacing
 from sdgraph.train.data import require_count
 
 if TYPE_CHECKING:
@@ -23,6 +25,8 @@ __all__ = ["CSVLogger", "Checkpoint", "EarlyStopping", "Listener", "TensorBoard"
 
 Values = Mapping[str, float]
 Mode = Literal["min", "max"]
+#: A spreadsheet takes a cell that starts with one of these for a formula.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class Listener:
@@ -129,7 +133,8 @@ class EarlyStopping(Listener):
 class Checkpoint(Listener):
     """Saves the trainer after each epoch. `{epoch}` and `{steps}` in the path are filled in.
 
-    Parameters that have turned NaN raise an error, and never replace an earlier checkpoint.
+    Parameters that have turned NaN raise an error, and never replace an earlier checkpoint. If
+    another program has the file open, it warns, and training goes on.
 
     Args:
         every: also save after every so many steps.
@@ -151,6 +156,7 @@ class Checkpoint(Listener):
         self._every = None if every is None else require_count("every", every)
         self._monitor = None if monitor is None else _Monitor(monitor, mode)
         self.needs = [] if monitor is None else [monitor]
+        self._unsaved: set[int] = set()
         try:
             self._path.format(epoch=0, steps=0)
         except (LookupError, ValueError, AttributeError, TypeError):
@@ -164,34 +170,57 @@ class Checkpoint(Listener):
 
     def on_epoch_end(self, trainer: Trainer, values: Values) -> None:
         *earlier, last = self._monitor.costs(trainer) if self._monitor else [0.0]
-        if all(last < cost for cost in earlier):
-            self._save(trainer)
+        # An epoch that could not be saved must not keep a later one from replacing a worse file.
+        rivals = (cost for epoch, cost in enumerate(earlier, 1) if epoch not in self._unsaved)
+        if all(last < cost for cost in rivals) and not self._save(trainer):
+            self._unsaved.add(trainer.epoch)
 
-    def _save(self, trainer: Trainer) -> None:
+    def _save(self, trainer: Trainer) -> bool:
         path = as_path(self._path.format(epoch=trainer.epoch, steps=trainer.steps))
         if spoilt := [x.name for x in trainer.parameters if np.isnan(x.value).any()]:
             raise NotFiniteError(f"the parameters {spoilt} are NaN, so {path} was not written")
         if trainer.rank == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
-        trainer.save(path)
+        try:
+            trainer.save(path)
+        except FileInUseError as error:
+            _warn_unwritten(error, trainer)
+            return False
+        return True
 
 
 class CSVLogger(Listener):
-    """Keeps a CSV file equal to the trainer's history, so resuming repeats and drops no row."""
+    """Keeps a CSV file equal to the trainer's history, so resuming repeats and drops no row.
+
+    While another program has the file open, it warns, and catches up after a later epoch.
+    """
 
     def __init__(self, path: PathLike) -> None:
         self._path = as_path(path)
 
     def on_epoch_end(self, trainer: Trainer, values: Values) -> None:
-        if trainer.rank == 0:
-            history = trainer.history
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+        if trainer.rank:
+            return
+        history = trainer.history
+        names = ["'" + name if name.startswith(_FORMULA_STARTS) else name for name in history]
+        rows = zip(history.epochs, *history.values(), strict=True)
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        try:
             with (
                 replacing(self._path) as path,
                 path.open("w", encoding="utf-8", newline="") as file,
             ):
-                rows = zip(history.epochs, *history.values(), strict=True)
-                csv.writer(file).writerows([["epoch", *history], *rows])
+                csv.writer(file).writerows([["epoch", *names], *rows])
+        except FileInUseError as error:
+            _warn_unwritten(error, trainer)
+
+
+def _warn_unwritten(error: FileInUseError, trainer: Trainer) -> None:
+    message = (
+        f"{error.filename} was not written at step {trainer.steps}, and training goes on: "
+        f"{error.strerror}"
+    )
+    warnings.warn_explicit(message, UserWarning, *user_location())
 
 
 class TensorBoard(Listener):

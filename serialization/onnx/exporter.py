@@ -26,13 +26,14 @@ from sdgraph.serialization.onnx.lowering import lower, require_exporters
 from sdgraph.serialization.onnx.values import UNBOUNDED
 from sdgraph.serialization.onnx.writer import Tensor, Writer
 from sdgraph.serialization.onnx.writing import write_model
-from sdgraph.serialization.paths import PathLike, as_path
+from sdgraph.serialization.paths import PathLike, as_path, warn_of_suffix
 from sdgraph.serialization.snapshot import snapshot
 
 
 def export_model(outputs: Any, path: PathLike) -> None:
     """See `sd.onnx.save`."""
     path, named = as_path(path), _by_name(outputs)
+    warn_of_suffix(path, ".onnx")
     variables = list(named.values())
     declared = prune(replace(select(variables[0].graph, variables, {}), updates={}))
     # The values in between that have names of their own go through the passes as further outputs.

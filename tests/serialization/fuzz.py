@@ -10,7 +10,6 @@ import collections
 import io
 import json
 import random
-import resource
 import signal
 import tempfile
 import warnings
@@ -190,6 +189,8 @@ class Hang(BaseException):
 
 
 def main(fuzzer_class=Fuzzer):
+    import resource  # POSIX's, like the timer. The sample that the tests run needs neither
+
     def hang(*_):
         raise Hang
 

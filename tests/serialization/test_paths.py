@@ -6,14 +6,14 @@ import signal
 import stat
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import sdgraph as sd
-
-resource = pytest.importorskip("resource", reason="modes, links and file size limits are POSIX's")
+from tests.serialization.systems import open_elsewhere, posix_only
 
 every_writer = pytest.mark.parametrize(
     ("save", "suffix"),
@@ -25,7 +25,11 @@ every_writer = pytest.mark.parametrize(
 def test_odd_paths(g, tmp_path, monkeypatch, save, suffix):
     w = g.parameter("w", value=[1.0, 2.0])
     monkeypatch.chdir(tmp_path)
-    names = [stem + suffix for stem in ("a b", "модель 重み", "-x", "%s{0}", "n" * 240, "\udcff")]
+    names = [stem + suffix for stem in ("a b", "модель 重み", "-x", "%s{0}", "n" * 100)]
+    if (
+        sys.platform == "linux"
+    ):  # Windows limits a whole path, and only here may a name be any bytes
+        names += [stem + suffix for stem in ("n" * 240, "\udcff")]
     for name in names:
         save(g, name)
         if suffix == ".sdg":
@@ -37,6 +41,7 @@ def test_odd_paths(g, tmp_path, monkeypatch, save, suffix):
     assert sorted(os.listdir()) == sorted(names)
 
 
+@posix_only
 @every_writer
 def test_modes_and_links_are_treated_as_by_open(g, tmp_path, save, suffix):
     path, link, ordinary = tmp_path / f"g{suffix}", tmp_path / f"link{suffix}", tmp_path / "text"
@@ -53,8 +58,11 @@ def test_modes_and_links_are_treated_as_by_open(g, tmp_path, save, suffix):
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
 
 
+@posix_only
 @every_writer
 def test_a_full_disk_leaves_the_old_file(g, tmp_path, save, suffix):
+    import resource
+
     path = tmp_path / f"g{suffix}"
     save(g, path)
     old = path.read_bytes()
@@ -71,6 +79,7 @@ def test_a_full_disk_leaves_the_old_file(g, tmp_path, save, suffix):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@posix_only
 def test_a_process_killed_while_writing_leaves_the_old_file(g, tmp_path):
     path = tmp_path / "g.sdg"
     sd.save(g, path)
@@ -90,13 +99,14 @@ def test_a_process_killed_while_writing_leaves_the_old_file(g, tmp_path):
 
 
 def test_what_is_no_file(g, tmp_path):
-    os.mkfifo(tmp_path / "pipe")
     faults = [
-        (tmp_path / "no" / "g.sdg", FileNotFoundError, r"no/g\.sdg"),
+        (tmp_path / "no" / "g.sdg", FileNotFoundError, r"no[/\\]+g\.sdg"),
         (tmp_path, IsADirectoryError, tmp_path.name),
-        (tmp_path / "pipe", sd.ConfigError, "regular file"),
         (3, sd.ConfigError, "a string or a Path"),
     ]
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(tmp_path / "pipe")
+        faults.append((tmp_path / "pipe", sd.ConfigError, "regular file"))
     for path, error, message in faults:
         with pytest.raises(error, match=message):
             sd.save(g, path)
@@ -104,3 +114,38 @@ def test_what_is_no_file(g, tmp_path):
             sd.load(path)
     with pytest.raises(sd.GraphError, match=r"sd\.Graph"):
         sd.save(tmp_path / "g.sdg", g)
+
+
+@every_writer
+def test_a_file_that_is_open_elsewhere_is_tried_again(g, tmp_path, monkeypatch, save, suffix):
+    def pause(seconds):
+        pauses.append(seconds)
+        if lets_go:
+            other_program.close()
+
+    path, pauses, lets_go = tmp_path / f"g{suffix}", [], False
+    save(g, path)
+    old = path.read_bytes()
+    g.parameter("w", (2,))
+    monkeypatch.setattr("time.sleep", pause)
+    with ExitStack() as other_program:
+        other_program.enter_context(open_elsewhere(path, monkeypatch))
+        with pytest.raises(PermissionError, match=rf"another program.*{path.name}"):
+            save(g, path)
+        assert 1 < sum(pauses) < 2
+        assert (path.read_bytes(), list(tmp_path.iterdir())) == (old, [path])
+        lets_go = True
+        save(g, path)
+    assert path.read_bytes() != old
+
+
+@pytest.mark.parametrize(
+    ("name", "writer"), [("m.ONNX", "sd.onnx.save"), ("m.npz", "save_weights")]
+)
+def test_the_suffix_of_another_format_warns(g, tmp_path, name, writer):
+    trainer = sd.Trainer(g.parameter("w", ()) * 2, sd.optim.SGD())
+    with pytest.warns(UserWarning, match=writer) as caught:
+        sd.save(g, tmp_path / name)
+        trainer.save(tmp_path / name)
+    assert [each.filename for each in caught] == [__file__] * 2
+    assert "w" in sd.load(tmp_path / name)

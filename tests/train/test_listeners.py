@@ -1,4 +1,6 @@
 import csv
+from contextlib import ExitStack
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 import sdgraph as sd
 from sdgraph.listeners import Checkpoint, CSVLogger, EarlyStopping, TensorBoard
+from tests.serialization.systems import open_elsewhere
 from tests.train.networks import At, make_data, make_trainer, weights
 
 DATA = make_data()
@@ -21,10 +24,10 @@ class Scripted:
         yield {**DATA, "score": next(self.scores)}
 
 
-def fit_scripted(trainer, scores, listener):
+def fit_scripted(trainer, scores, *listeners):
     g = trainer.graph
     metrics = {"score": g["score"] if "score" in g else g.placeholder("score", ())}
-    return trainer.fit(Scripted(scores), epochs=len(scores), metrics=metrics, listeners=[listener])
+    return trainer.fit(Scripted(scores), epochs=len(scores), metrics=metrics, listeners=listeners)
 
 
 def test_early_stopping_waits_and_restores_the_best_epoch():
@@ -100,3 +103,49 @@ def test_tensorboard_gets_epochs_and_steps(tmp_path):
         found |= {(value.tag, event.step): value.simple_value for value in event.summary.value}
     assert set(found) == {("loss", 1), ("loss", 2), ("step/loss", 3)}
     assert found["loss", 2] == pytest.approx(history["loss"][1])
+
+
+def test_names_in_a_csv_file_are_never_formulas(tmp_path):
+    trainer, names = make_trainer(), ["=1+1", "+a", "-a", "@a", "\ta", "\ra"]
+    metrics = dict.fromkeys([*names, 'a-b,"=c'], -trainer.loss)
+    trainer.fit(DATA, metrics=metrics, listeners=[CSVLogger(tmp_path / "log.csv")])
+    with (tmp_path / "log.csv").open(newline="") as file:
+        header, row = csv.reader(file)
+    assert header == ["epoch", "loss", *(f"'{name}" for name in names), 'a-b,"=c']
+    assert float(row[2]) == -float(row[1])
+
+
+class Opening(sd.listeners.Listener):
+    """Has a file open at the end of the second epoch, as another program might."""
+
+    def __init__(self, opening):
+        self.opening, self.stack = opening, ExitStack()
+
+    def on_step_end(self, trainer, values):
+        self.stack.close()
+        if trainer.epoch == 1:
+            self.stack.enter_context(self.opening)
+
+
+def test_a_log_that_is_open_elsewhere_warns_and_catches_up(tmp_path, monkeypatch):
+    path = tmp_path / "log.csv"
+    listeners = [CSVLogger(path), Opening(open_elsewhere(path, monkeypatch))]
+    with pytest.warns(UserWarning, match=r"log\.csv was not written at step 2") as caught:
+        make_trainer().fit([DATA], epochs=3, listeners=listeners)
+    assert [each.filename for each in caught] == [__file__]
+    assert [line.split(",")[0] for line in path.read_text().split()] == ["epoch", "1", "2", "3"]
+
+
+def test_a_best_epoch_that_could_not_be_saved_does_not_block_the_next_best(tmp_path, monkeypatch):
+    path = tmp_path / "best.sdg"
+    best = Checkpoint(path, monitor="score", mode="min")
+    with pytest.warns(UserWarning, match=r"best\.sdg was not written at step 2"):
+        fit_scripted(make_trainer(), [5, 1, 2, 3], best, Opening(open_elsewhere(path, monkeypatch)))
+    assert sd.Trainer.load(path).history["score"] == [5, 1, 2]
+
+
+def test_a_folder_that_cannot_be_written_still_ends_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr("pathlib.Path.touch", Mock(side_effect=PermissionError(13, "denied")))
+    for listener in (Checkpoint(tmp_path / "state.sdg"), CSVLogger(tmp_path / "log.csv")):
+        with pytest.raises(PermissionError):
+            make_trainer().fit(DATA, listeners=[listener])

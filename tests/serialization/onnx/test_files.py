@@ -7,6 +7,7 @@ import pytest
 import sdgraph as sd
 from tests.serialization.onnx.fuzz import Fuzzer
 from tests.serialization.onnx.models import floats, parse
+from tests.serialization.systems import posix_only
 
 
 def product():
@@ -34,6 +35,7 @@ def test_external_data_as_onnx_writes_it(tmp_path):
         sd.onnx.load(onnx.load(path, load_external_data=False))
 
 
+@posix_only
 def test_a_model_and_its_data_may_be_links_into_one_store(tmp_path):
     blob = save_with_data_in(tmp_path / "blobs", "data")
     (tmp_path / "blobs/0123").write_bytes(floats(3, 2).tobytes())
@@ -44,11 +46,14 @@ def test_a_model_and_its_data_may_be_links_into_one_store(tmp_path):
     np.testing.assert_array_equal(found, floats(3, 2))
 
 
-@pytest.mark.parametrize("location", ["../other", "sub/../../other", "{outside}", "link"])
+@pytest.mark.parametrize(
+    "location", ["../other", "sub/../../other", "{outside}", pytest.param("link", marks=posix_only)]
+)
 def test_external_data_outside_the_folder_is_not_read(tmp_path, location):
     (tmp_path / "other").write_bytes(floats(3, 2).tobytes())
     path = save_with_data_in(tmp_path / "model", location.format(outside=tmp_path / "other"))
-    (tmp_path / "model/link").symlink_to(tmp_path / "other")
+    if location == "link":
+        (tmp_path / "model/link").symlink_to(tmp_path / "other")
     with pytest.raises(sd.FormatError, match="outside the model's folder"):
         sd.onnx.load(path)
 
@@ -127,3 +132,8 @@ def test_a_git_lfs_pointer_is_named_as_one(g, tmp_path, suffix):
             sd.load(path)
         else:
             sd.load_weights(g, path)
+
+
+def test_exporting_under_the_suffix_of_another_format_warns(g, tmp_path):
+    with pytest.warns(UserWarning, match=r"\.sdg files are written by sd\.save"):
+        sd.onnx.save(-g.placeholder("x", ()), tmp_path / "model.sdg")
