@@ -241,7 +241,7 @@ def test_names_from_a_model_stay_text(sdgraph):
         ("run model.sdg --inputs unnamed.npz", "'arr_0' is not a placeholder"),
         ("run model.sdg --inputs in.npz --save in.npz", "would replace the inputs"),
         ("run model.sdg --inputs in.npz --save model.sdg", "must end in .npz"),
-        ("run model.sdg --inputs in.npz --save absent/y.npz", "absent/y.npz: No such file"),
+        ("run model.sdg --inputs in.npz --save absent/y.npz", f"absent{os.sep}y.npz: No such"),
         ("run model.sdg --inputs in.npz --device abacus", "'abacus' is not"),
         ("profile model.sdg --size batch=2 --device numpy", "--device wgpu"),
         ("profile model.sdg --size batch=2 --rounds 0", "at least 1"),
