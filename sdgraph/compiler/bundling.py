@@ -21,7 +21,8 @@ from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.rules import default_workgroup_size
 from sdgraph.kernels.values import Tensor, Value
 
-#: The most elements of an update that shares a dispatch. A larger one gains more from vector loads.
+#: The most elements of an update that shares a dispatch. Larger ones would gain little, and each
+#: would be compiled again where a network's layers now have one shader.
 _SMALL = 1 << 12
 _MAX_BUNDLE_COST = 8 * MAX_COST
 

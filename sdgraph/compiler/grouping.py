@@ -91,7 +91,10 @@ def group_pieces(
         )
 
     def begins_update(piece: Piece) -> bool:
-        """As a running mean does. A check's kernel could only store it for the update to copy."""
+        """Whether it is the first part of an update, as an optimiser's running mean is.
+
+        In a check's kernel it would have to be stored, and then loaded by the update's.
+        """
         op, value = piece.node.op, piece.node.outputs[0]
         return (
             isinstance(op, InlineOp)
