@@ -1,10 +1,11 @@
 """Train a small convolutional network on scikit-learn's handwritten digits, save it and reload it.
 
-python examples/digits.py [--epochs N] [--device SPEC] [--output FILE]
+python examples/digits.py [--epochs N] [--device SPEC] [--schedule gpu] [--output FILE]
 """
 
 import argparse
 import math
+import os
 import tempfile
 from pathlib import Path
 
@@ -48,6 +49,7 @@ def main(arguments=None):
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", help="auto, wgpu, numpy, or part of an adapter's name")
+    parser.add_argument("--schedule", choices=("gpu", "cpu"), help="the family of kernels")
     parser.add_argument("--output", type=Path, help="keep the trained graph in this .sdg file")
     options = parser.parse_args(arguments)
 
@@ -55,7 +57,8 @@ def main(arguments=None):
     g = build_network(options.seed)
     steps = options.epochs * math.ceil(len(training["labels"]) / BATCH_SIZE)
     optimizer = sd.optim.Adam(sd.schedules.OneCycle(0.01, steps))
-    trainer = sd.Trainer(g["loss"], optimizer, device=options.device)
+    spec = options.device or os.environ.get("SDGRAPH_DEVICE") or "auto"
+    trainer = sd.Trainer(g["loss"], optimizer, device=sd.Device(spec, schedule=options.schedule))
     print(trainer.device)
     print(trainer.plan({"images": (BATCH_SIZE, 8, 8, 1), "labels": (BATCH_SIZE,)}), flush=True)
 

@@ -1,5 +1,6 @@
-"""The template with no anchor: every invocation computes one element, or four."""
+"""The templates with no anchor: every invocation computes one element, or four."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sdgraph.base.device_info import DeviceInfo
@@ -7,6 +8,7 @@ from sdgraph.base.dims import Size, Sizes, ceil_divide
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.rules import default_workgroup_size, vector_width, workgroup_sizes
+from sdgraph.kernels.values import Tensor, Value
 
 
 @dataclass(frozen=True)
@@ -39,3 +41,28 @@ class Pointwise(Kernel[PointwiseSchedule]):
             position = code.own_position(count)
             self.epilogue.write(code, position * schedule.width, [{}] * schedule.width)
         return [code.finish(ceil_divide(count, schedule.workgroup_size), work=self.size)]
+
+
+@dataclass(eq=False)
+class SideBySide(Kernel[int]):
+    """Stores small arrays of several static sizes, and gives each size a range of invocations.
+
+    Its schedule is the size of a workgroup.
+    """
+
+    stores: Sequence[tuple[Tensor, Value]]
+
+    def schedule(self, device: DeviceInfo, sizes: Sizes) -> int:
+        return default_workgroup_size(device)
+
+    def launches(self, schedule: int) -> list[Launch]:
+        code = Code(schedule)
+        start: Size = 0
+        with code.main():
+            for number, size in enumerate(dict.fromkeys(tensor.size for tensor, _ in self.stores)):
+                epilogue = Epilogue(tuple(store for store in self.stores if store[0].size == size))
+                with code.block(f"if (invocation >= {start} && invocation < {start + size})"):
+                    own = code.counter(f"own{number}", f"invocation - {start}", size)
+                    epilogue.write(code, own, [{}])
+                start += size
+        return [code.finish(ceil_divide(start, schedule), work=start)]

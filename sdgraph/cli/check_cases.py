@@ -196,6 +196,8 @@ def loops(inputs: Inputs) -> Cases:
     yield "scan", totals, a.cumsum(0)
     n, _ = inputs.given(5, "int32")
     yield "while", sd.while_loop(lambda n: n < 1000, lambda n: 3 * n, n), 5 * 3**5
+    _, doubled = sd.while_loop(lambda v: v[0] < 9, lambda v: (v[0] + 1, 2 * v[1]), (n, x))
+    yield "while over two sizes", doubled, 16 * a
     yield "cond", sd.cond(n > 7, sd.exp, sd.negative, x), -a
 
 

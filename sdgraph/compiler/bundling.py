@@ -4,22 +4,13 @@ This follows ordering, which decides the updates that are in place. Those take o
 grouping had to allow for two.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from copy import copy
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TypeVar
 
-from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Size, Sizes, ceil_divide
+from sdgraph.compiler.bindings import Bindings
 from sdgraph.compiler.grouping import Group
-from sdgraph.compiler.inlining import MAX_COST, Piece
-from sdgraph.graph.kinds import AnchorOp
+from sdgraph.compiler.inlining import MAX_COST
 from sdgraph.graph.variable import Variable
-from sdgraph.kernels.code import Code
-from sdgraph.kernels.kernel import Epilogue, Kernel, Launch
-from sdgraph.kernels.rules import default_workgroup_size
-from sdgraph.kernels.values import Tensor, Value
 
 #: The most elements of an update that shares a dispatch. Larger ones would gain little, and each
 #: would be compiled again where a network's layers now have one shader.
@@ -34,6 +25,8 @@ def bundle_updates(
     before: Callable[[Group], Iterable[Group | _Other]],
     in_place: Mapping[Variable, Variable],
     readers: Mapping[Variable, Sequence[Group]],
+    results: Collection[Variable],
+    bindings: Bindings,
 ) -> list[Group | _Other]:
     """The same steps, with each update moved up into the latest bundle if it can run there.
 
@@ -41,11 +34,11 @@ def bundle_updates(
         before: gives the steps that one must follow.
         in_place: the state that each new value overwrites.
         readers: the groups that load each value.
+        results: the values that must be stored, whoever reads them.
     """
 
     def stored(groups: Sequence[Group]) -> list[Variable]:
         made = (value for group in groups for value in group.made)
-        results = groups[0].results
         return [x for x in made if x in results or not set(groups).issuperset(readers.get(x, ()))]
 
     def fits(groups: Sequence[Group]) -> bool:
@@ -54,7 +47,7 @@ def bundle_updates(
         changed = {*whole.made, *(in_place[value] for value in whole.made if value in in_place)}
         # An invocation has only its own element of what the dispatch makes or overwrites.
         return (
-            whole.bindings.count(bound) <= whole.bindings.room
+            bindings.count(bound) <= bindings.room
             and sum(piece.cost for piece in whole.pieces) <= _MAX_BUNDLE_COST
             and all(
                 repeat == 1 and x.size == piece.node.outputs[0].size
@@ -80,7 +73,7 @@ def bundle_updates(
         order.append(step)
     for place, groups in bundles.items():
         if len(groups) > 1:
-            order[place] = _side_by_side(_joined(groups), stored(groups))
+            order[place] = _joined(groups)
     return order
 
 
@@ -92,42 +85,4 @@ def _is_small_update(group: Group, in_place: Mapping[Variable, Variable]) -> boo
 
 def _joined(groups: Sequence[Group]) -> Group:
     pieces = (piece for group in groups for piece in group.pieces)
-    return replace(groups[0], pieces=sorted(pieces, key=lambda piece: piece.position))
-
-
-def _side_by_side(group: Group, stored: Sequence[Variable]) -> Group:
-    """The group with an anchor, whose outputs are its inputs, that chooses the template."""
-    last = group.pieces[-1]
-    node = copy(last.node)
-    node.op, node.inputs, node.outputs = _Store(), tuple(stored), tuple(stored)
-    anchor = Piece(node, dict.fromkeys(stored, 1), 0, last.position)
-    return replace(group, pieces=[*group.pieces, anchor])
-
-
-class _Store(AnchorOp):
-    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Kernel[Any]:
-        by_size: defaultdict[Size, list[tuple[Tensor, Value]]] = defaultdict(list)
-        for tensor, value in zip(outputs, inputs, strict=True):
-            by_size[tensor.size].append((tensor, value))
-        return SideBySide({size: Epilogue(tuple(stores)) for size, stores in by_size.items()})
-
-
-@dataclass(eq=False)
-class SideBySide(Kernel[int]):
-    """Gives each size a range of invocations. Its schedule is the size of a workgroup."""
-
-    epilogues: Mapping[Size, Epilogue]
-
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> int:
-        return default_workgroup_size(device)
-
-    def launches(self, schedule: int) -> list[Launch]:
-        code = Code(schedule)
-        start: Size = 0
-        with code.main():
-            for number, (size, epilogue) in enumerate(self.epilogues.items()):
-                with code.block(f"if (invocation >= {start} && invocation < {start + size})"):
-                    own = code.counter(f"own{number}", f"invocation - {start}", size)
-                    epilogue.write(code, own, [{}])
-                start += size
-        return [code.finish(ceil_divide(start, schedule), work=start)]
+    return Group(sorted(pieces, key=lambda piece: piece.position), is_bundle=True)

@@ -16,7 +16,7 @@ from sdgraph.kernels.code import Code
 from sdgraph.kernels.custom import UserKernel
 from sdgraph.kernels.index import Index, broadcast_index
 from sdgraph.kernels.kernel import Epilogue, Kernel
-from sdgraph.kernels.pointwise import Pointwise
+from sdgraph.kernels.pointwise import Pointwise, SideBySide
 from sdgraph.kernels.rows import Rows
 from sdgraph.kernels.scalars import Expr
 from sdgraph.kernels.values import Computed, Result, Tensor, Value
@@ -49,6 +49,8 @@ def describe(
 
     size = (group.anchors or group.pieces)[0].node.outputs[0].size
     stores = [(tensors[value], values[value]) for value in group.made if value in stored]
+    if group.is_bundle:
+        return SideBySide(stores)
     epilogue = Epilogue(tuple(store for store in stores if store[1].size == size))
     if reductions:
         per_element = Epilogue(tuple(store for store in stores if store[1].size != size))

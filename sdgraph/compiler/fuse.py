@@ -139,7 +139,7 @@ def _fuse(
     new_values = set(program.updates.values())
     results = {*outputs, *new_values}
     groups = group_pieces(find_pieces(program, results, bindings), results, new_values, bindings)
-    steps = order_groups(groups, program.updates)
+    steps = order_groups(groups, program.updates, results, bindings)
 
     stored = results.union(*(group.inputs for group in groups))
     tensors = {y: bindings.tensor(y) for group in groups for y in group.made}

@@ -27,13 +27,12 @@ class Group:
     """The pieces of one kernel, in program order.
 
     Attributes:
-        results: all the values of its program that must be stored, whoever reads them.
+        is_bundle: whether its pieces are elementwise updates of any sizes that share a launch.
     """
 
     pieces: list[Piece]
-    results: Collection[Variable]
-    bindings: Bindings
     rank: float = 0
+    is_bundle: bool = False
 
     @property
     def anchors(self) -> list[Piece]:
@@ -112,7 +111,7 @@ def group_pieces(
         return rank if low < rank < high else None
 
     for latest, piece in enumerate(pieces):
-        own = Group([piece], results, bindings, latest)
+        own = Group([piece], latest)
         home.update(dict.fromkeys(own.made, own))
         makers = {
             home[x]: None for x, repeat in piece.reads.items() if x in home and repeat is not None
@@ -122,8 +121,7 @@ def group_pieces(
         for other in sorted(makers, key=lambda group: (group not in whole, -group.rank)):
             if other.checks and begins_update(piece):
                 continue
-            both = sorted(own.pieces + other.pieces, key=lambda piece: piece.position)
-            merged = Group(both, results, bindings)
+            merged = Group(sorted(own.pieces + other.pieces, key=lambda piece: piece.position))
             rank = rank_for(merged, latest) if _is_one_kernel(merged) and fits(merged) else None
             if rank is not None:
                 own, merged.rank = merged, rank

@@ -8,9 +8,12 @@ copy commits it.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+import networkx
+
+from sdgraph.compiler.bindings import Bindings
 from sdgraph.compiler.bundling import bundle_updates
 from sdgraph.compiler.grouping import Group
 from sdgraph.graph.kinds import EditOp
@@ -27,11 +30,12 @@ class Commit:
 
 
 def order_groups(
-    groups: Sequence[Group], updates: Mapping[Variable, Variable]
+    groups: Sequence[Group],
+    updates: Mapping[Variable, Variable],
+    results: Collection[Variable],
+    bindings: Bindings,
 ) -> list[Group | Commit]:
     """An order close to the program's. An update with no `Commit` in it is in place."""
-    import networkx  # on first use: it is a third of the time of `import sdgraph`
-
     home = {value: group for group in groups for value in group.made}
     readers: defaultdict[Variable, list[Group]] = defaultdict(list)
     flow: networkx.DiGraph[Group | Commit] = networkx.DiGraph()
@@ -63,7 +67,7 @@ def order_groups(
         own = (step.anchors or step.pieces)[0].position if isinstance(step, Group) else float("inf")
         urgency[step] = min([own, *(urgency[later][0] for later in flow.successors(step))]), own
     steps = networkx.lexicographical_topological_sort(flow, key=urgency.__getitem__)
-    return bundle_updates(steps, flow.predecessors, in_place, readers)
+    return bundle_updates(steps, flow.predecessors, in_place, readers, results, bindings)
 
 
 def _reads_in_step(group: Group, state: Variable) -> bool:

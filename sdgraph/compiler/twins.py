@@ -48,7 +48,7 @@ def form_of(
 
     ends = [*group.inputs, *group.made]
     pieces = (tuple(map(step, needed_nodes(p.node.outputs, p.reads))) for p in group.pieces)
-    return Form((tuple(map(end, ends)), *pieces), [tensors[x] for x in ends])
+    return Form((group.is_bundle, tuple(map(end, ends)), *pieces), [tensors[x] for x in ends])
 
 
 def rebound(launches: Sequence[Launch], tensors: Mapping[Tensor, Tensor]) -> list[Launch]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -118,8 +119,11 @@ class Context:
             array.awaits = None
         try:
             if failure is None:
-                self._require_unchanged_weights()
-                batch.submit()
+                with ExitStack() as held:
+                    for graph in sorted({leaf.graph for leaf in self._versions}, key=id):
+                        held.enter_context(graph._lock.held())
+                    self._require_unchanged_weights()
+                    batch.submit()
         finally:
             for array in unfilled:  # they will never hold anything
                 array.awaits = awaited[array]

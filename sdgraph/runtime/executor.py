@@ -80,13 +80,6 @@ class Executor:
             return NumpyRunner(self._program, self.training, self.device)
         return GpuRunner(self._planner(None), self.device)
 
-    @cached_property
-    def _has_updates(self) -> bool:
-        """Whether any are left in its mode. Inference has none of dropout's or batch norm's."""
-        runner = self.runner
-        program = runner.planner.program if isinstance(runner, GpuRunner) else runner._program
-        return bool(program.updates)
-
     def run(self, feeds: Feeds | None = None, *, fetch: bool = True, repeat: int = 1) -> Any:
         """Run once, and return NumPy arrays in the form of `outputs`.
 
@@ -97,7 +90,7 @@ class Executor:
         """
         if not isinstance(repeat, Integral) or repeat < 1:
             raise ConfigError(f"repeat must be an int of at least 1, got {repeat!r}")
-        with self.graph._lock.held() if self._has_updates else nullcontext():
+        with self.graph._lock.held() if self.runner.program.updates else nullcontext():
             return self.pack(self.runner.run(feeds, fetch, repeat))
 
     def pack(self, results: list[Any]) -> Any:

@@ -6,7 +6,7 @@ import gc
 import threading
 import weakref
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -87,6 +87,7 @@ class GpuRunner:
 
     def __init__(self, planner: Planner, device: Device) -> None:
         self.planner, self._device, self._gpu = planner, device, device.gpu
+        self.program = planner.program
         self._pool: Pool = weakref.WeakValueDictionary()
         self._ready: dict[Hashable, Ready] = {}
         self._preparing = threading.Lock()
@@ -188,7 +189,7 @@ class GpuRunner:
         )
 
     def _bind(self, fed: Fed) -> Ready:
-        program = self.planner.program
+        program = self.program
         sizes = self.planner.signature.sizes({x: data.shape for x, data in fed.items()})
         plan = self.planner.plan(sizes, self._device.choose_schedule)
         if len(self._ready) >= _KEPT_PLANS:
@@ -209,25 +210,22 @@ class GpuRunner:
 class NumpyRunner:
     """Runs the program with NumPy. It gives the same results and errors, without shaders."""
 
-    _updating = threading.Lock()
-
     def __init__(self, declared: Program, training: bool, device: Device) -> None:
         self._device = device
-        self._program = lower(
+        self.program = lower(
             declared, training=training, for_numpy=True, check_nan=device.check_nan
         )
-        self._signature = Signature(declared, self._program)
+        self._signature = Signature(declared, self.program)
 
     def run(self, feeds: Feeds | None, fetch: bool, repeat: int) -> list[Array] | list[DeviceArray]:
         """Evaluate, then apply the updates."""
-        program = self._program
+        program = self.program
         fed = {x: np.asarray(data) for x, data in self._signature.convert(feeds).items()}
         sizes = self._signature.sizes({x: data.shape for x, data in fed.items()})
         for _ in range(repeat):
-            with self._updating if program.updates else nullcontext():
-                cells = [(x.cell, x.cell.version) for x in program.updates if x.cell]
-                results = [np.array(y, order="C") for y in evaluate(program, fed, sizes)]
-                outputs, values = results[: len(program.outputs)], results[len(program.outputs) :]
-                for (cell, version), value in zip(cells, values, strict=True):
-                    cell.update(value, version)
+            cells = [(x.cell, x.cell.version) for x in program.updates if x.cell]
+            results = [np.array(y, order="C") for y in evaluate(program, fed, sizes)]
+            outputs, values = results[: len(program.outputs)], results[len(program.outputs) :]
+            for (cell, version), value in zip(cells, values, strict=True):
+                cell.update(value, version)
         return outputs if fetch else [DeviceArray(self._device, output) for output in outputs]

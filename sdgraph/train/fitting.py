@@ -8,9 +8,9 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from sdgraph.base.interrupts import Uninterrupted
 from sdgraph.train.data import Arrays, ShortDataError, Stream
 from sdgraph.train.history import History
-from sdgraph.train.interrupts import uninterrupted
 from sdgraph.train.journal import Journal, Place
 from sdgraph.train.listeners import Listener
 from sdgraph.train.measures import Measures
@@ -76,7 +76,7 @@ class Fitting:
                     return
             self.journal.settle()
             values = self.measures.values(place.sums) | self.conclude()
-            with uninterrupted():
+            with Uninterrupted():
                 self.journal.finish_epoch(values)
                 self.history.add(self.trainer.epoch, values)
             progress.finish(values)

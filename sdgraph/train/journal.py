@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sdgraph.base.errors import Error
+from sdgraph.base.interrupts import Uninterrupted
 from sdgraph.graph.graph import Graph
 from sdgraph.runtime.arrays import download_all
 from sdgraph.serialization.snapshot import followers
 from sdgraph.train.data import Batch
 from sdgraph.train.history import History
-from sdgraph.train.interrupts import uninterrupted
 from sdgraph.train.measures import Measures, Sums, add_sums
 from sdgraph.train.ranks import Ranks
 from sdgraph.train.stepper import Stepper
@@ -92,7 +92,7 @@ class Journal:
             if measures is not self._measures or self._failure:
                 self.settle()
                 self._measures = measures
-            with uninterrupted():
+            with Uninterrupted():
                 results = self._stepper.step(batch.feeds, batch.rows, measures, fetch=False)
                 values = StepValues(self, measures)
                 self._values[self._backlog.add(batch, results)] = values
@@ -113,7 +113,7 @@ class Journal:
         with self._lock.held():
             if not self._backlog.runs:
                 return
-            with uninterrupted():
+            with Uninterrupted():
                 submitted = self._stepper.steps
                 try:
                     self._stepper.recount()

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar, overload
 
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.errors import ConfigError, FeedError, GradientError, GraphError
+from sdgraph.base.interrupts import Uninterrupted
 from sdgraph.compiler.plan import Plan
 from sdgraph.graph.building import transaction
 from sdgraph.graph.variable import Variable
@@ -23,7 +24,6 @@ from sdgraph.train.data import Arrays, Data, Rows, Stream, as_source, require_co
 from sdgraph.train.fitting import Fitting
 from sdgraph.train.groups import Group, parameter_groups
 from sdgraph.train.history import History
-from sdgraph.train.interrupts import uninterrupted
 from sdgraph.train.journal import Journal
 from sdgraph.train.listeners import Listener, as_listeners
 from sdgraph.train.measures import Measures, Metrics
@@ -132,7 +132,7 @@ class Trainer:
         with self._ranks.all_or_none():
             measures, rows = self._measures_of(metrics), self._stepper.rows.count(feeds)
             self._journal.settle()
-            with self.graph._lock.held(), uninterrupted():
+            with self.graph._lock.held(), Uninterrupted():
                 results = self._stepper.step(feeds, rows, measures, fetch=True)
             values = measures.values(self._ranks.combine(measures.sums(results, rows)))
         return values["loss"] if metrics is None else values

@@ -43,6 +43,12 @@ def test_digits_reaches_97_percent_and_reloads(run):
     assert "logits" in sd.load("digits.sdg")
 
 
+@pytest.mark.kernels
+def test_digits_reaches_97_percent_on_the_kernels_for_gpus(run):
+    output = run("digits", "--schedule=gpu")
+    assert "gpu schedule" in output and accuracy(output) >= 97
+
+
 @pytest.mark.peers
 def test_mnist_reaches_96_percent_in_both_precisions(run):
     full, half = (run("mnist", f"--precision={name}") for name in ("float32", "float16"))
