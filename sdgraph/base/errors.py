@@ -32,6 +32,10 @@ class ConfigError(Error, ValueError):
     """A config field, a property or an argument has a bad value."""
 
 
+class FrozenError(ConfigError, AttributeError):
+    """An attribute that is fixed at construction was assigned or deleted."""
+
+
 class GraphError(Error, ValueError):
     """A name is taken or missing, or variables of different graphs are mixed."""
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import typing
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, ClassVar, TypeVar
 
 from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import Array, DType, float32
-from sdgraph.base.errors import ConfigError, GradientError, UnsupportedError
+from sdgraph.base.errors import ConfigError, FrozenError, GradientError, UnsupportedError
 from sdgraph.base.shapes import ArrayType, Shape
 from sdgraph.graph.building import transaction
 from sdgraph.graph.config import Config, resolve
@@ -20,6 +22,22 @@ from sdgraph.kernels.custom import Shader
 
 Variables = Sequence[Variable]
 Gradients = Sequence[Variable | None]
+
+_under_construction: ContextVar[Op | None] = ContextVar("under_construction", default=None)
+
+
+def _constructor(init: Callable[..., None]) -> Callable[..., None]:
+    """A subclass's `__init__`, which may assign the config as often as it likes."""
+
+    @functools.wraps(init)
+    def construct(self: Op, /, *args: Any, **kwargs: Any) -> None:
+        token = _under_construction.set(self)
+        try:
+            init(self, *args, **kwargs)
+        finally:
+            _under_construction.reset(token)
+
+    return construct
 
 
 class Op:
@@ -46,6 +64,8 @@ class Op:
 
     def __init_subclass__(cls) -> None:
         cls.name = cls.__name__
+        if "__init__" in vars(cls):
+            cls.__init__ = _constructor(cls.__init__)  # type: ignore[method-assign]
         annotation = vars(cls).get("__annotations__", {}).get("config")
         if annotation is not None:
             holder = type("Holder", (), {"__annotations__": {"config": annotation}})
@@ -59,6 +79,21 @@ class Op:
         if kind is Config and config is not None and type(config) is not Config:
             raise ConfigError(f"{self.name} takes no config; declare `config: YourConfig` in it")
         self.config = resolve(kind, config, properties)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        self._require_changeable(name)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._require_changeable(name)
+        super().__delattr__(name)
+
+    def _require_changeable(self, name: str) -> None:
+        if name == "config" and name in vars(self) and _under_construction.get() is not self:
+            raise FrozenError(
+                f"the config of {self.name} cannot be changed, since the shapes of its nodes "
+                "follow from it; make another op, from op.config.replace(...)"
+            )
 
     def __call__(self, *inputs: Operand) -> Any:
         """Add this op to its inputs' graph. One output gives a variable, and several a tuple."""

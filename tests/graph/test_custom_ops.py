@@ -197,6 +197,52 @@ def test_a_class_may_be_local_and_defined_again(g):
         sd.register_op("test.scale")(Reverse)
 
 
+@dataclass(frozen=True)
+class CopiesConfig(sd.Config):
+    count: int = 1
+
+
+class Copies(sd.Op):
+    config: CopiesConfig
+
+    def expand(self, x):
+        return [sd.concat([x] * self.config.count)]
+
+
+class NamedCopies(Copies):
+    def __init__(self, label, count):
+        self.label = label
+        sd.Op.__init__(self)
+        self.helper = Copies()
+        self.config = self.config.replace(count=count)
+
+
+@pytest.mark.parametrize(
+    "build", [lambda x: sd.tile(x, 2)[:4].reshape(2, 2), Copies(count=2), NamedCopies("two", 2)]
+)
+def test_a_config_cannot_change_once_its_op_is_constructed(g, build):
+    x = g.placeholder("x", (2,))
+    y = build(x)
+    op, config = y.node.op, y.node.op.config
+    with pytest.raises(sd.ConfigError, match="cannot be changed"):
+        op.config = CopiesConfig(3)
+    with pytest.raises(AttributeError, match="cannot be changed"):
+        del op.config
+    assert op.config is config
+    assert sd.run(y, {x: [1, 2]}, device="numpy").ravel().tolist() == [1, 2, 1, 2]
+
+
+def test_a_constructor_changes_no_config_but_its_own():
+    class Meddler(NamedCopies):
+        def __init__(self):
+            super().__init__("one", 1)
+            self.label = "other attributes are free"
+            self.helper.config = CopiesConfig(2)
+
+    with pytest.raises(AttributeError, match="config of Copies"):
+        Meddler()
+
+
 def test_a_subclass_of_a_registered_op_is_not_saved_as_its_parent(g, tmp_path):
     class Different(EXAMPLE["SoftClip"]):
         def expand(self, x):
