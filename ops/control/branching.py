@@ -11,7 +11,7 @@ from sdgraph.base.shapes import Shape, require_shape
 from sdgraph.graph.building import core
 from sdgraph.graph.config import Config
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
-from sdgraph.graph.subgraph import Subgraph, trace
+from sdgraph.graph.subgraph import Subgraph, trace_call
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.comparison import refuse_python_bool, where
 from sdgraph.ops.control.forms import Form, as_flag, find_graph
@@ -92,17 +92,19 @@ def cond(
     refuse_python_bool(pred)
     arguments = Form(operands)
     graph = find_graph([pred, *arguments.values], if_true, if_false)
-    flag, given = as_flag(pred, graph, "pred"), arguments.pack(arguments.variables(graph))
+    flag, given = as_flag(pred, graph, "pred"), arguments.variables(graph)
     forms: list[Form] = []
 
-    def first_branch() -> Variables:
-        forms.append(Form(if_true(*given)))
+    def first_branch(*values: Variable) -> Variables:
+        forms.append(Form(if_true(*arguments.pack(values))))
         return forms[0].variables(graph)
 
-    first = trace(graph, first_branch)
-    second = trace(
-        graph, lambda: forms[0].match(if_false(*given), first.outputs, "if_false's result")
-    )
+    def second_branch(*values: Variable) -> Variables:
+        result = if_false(*arguments.pack(values))
+        return forms[0].match(result, first.outputs, "if_false's result")
+
+    first = trace_call(graph, first_branch, given)
+    second = trace_call(graph, second_branch, given)
     if not first.outputs:
         return forms[0].pack([])
     captured = list(dict.fromkeys(first.captured + second.captured))

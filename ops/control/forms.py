@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -55,6 +56,21 @@ class Form:
         """The values of `nested`, which must have this nesting and the types of `models`."""
         values = list(_align(self._outline, nested, what))
         return [_with_type(value, model, what) for value, model in zip(values, models, strict=True)]
+
+
+def refilled(nested: Any, values: Iterator[Any]) -> Any:
+    """`nested` with `values` for its `Form`'s. A part that does not change is the same object."""
+    if not isinstance(nested, Mapping | tuple | list):
+        return None if nested is None else next(values)
+    old = list(nested.values() if isinstance(nested, Mapping) else nested)
+    new = [refilled(item, values) for item in old]
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return nested
+    if not isinstance(nested, Mapping):
+        return _like(nested, new)
+    result = copy.copy(nested) if isinstance(nested, dict) else {}
+    result.update(zip(nested, new, strict=True))
+    return result
 
 
 def _like(model: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:

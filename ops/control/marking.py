@@ -13,11 +13,11 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import IndexMapOp
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import as_variables
-from sdgraph.graph.subgraph import Subgraph, trace
+from sdgraph.graph.subgraph import Subgraph, trace, trace_call
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.index import Index
 from sdgraph.ops.casting import stop_gradient
-from sdgraph.ops.control.forms import Form, find_graph
+from sdgraph.ops.control.forms import Form, find_graph, refilled
 
 __all__ = ["custom_gradient", "recompute"]
 
@@ -65,13 +65,14 @@ def recompute(f: Callable[..., Any], *inputs: Any) -> Any:
 
     They are then not kept in between, which trades time for memory. The gradients are the same.
     """
-    graph, forms = find_graph(Form(inputs).values, f), []
+    values = Form(inputs).values
+    graph, forms = find_graph(values, f), []
 
-    def body() -> Variables:
-        forms.append(Form(f(*inputs)))
+    def body(*stand_ins: Any) -> Variables:
+        forms.append(Form(f(*refilled(inputs, iter(stand_ins)))))
         return forms[0].variables(graph)
 
-    traced = trace(graph, body)
+    traced = trace_call(graph, body, values)
     node = graph.add_node(Recompute(RecomputeConfig(traced.subgraph())), traced.captured)
     return forms[0].pack(node.outputs)
 
@@ -154,7 +155,12 @@ def custom_gradient(
     `inputs`.
     """
     operands = as_variables(*inputs)
-    graph, form = operands[0].graph, Form(f(*map(stop_gradient, operands)))
+    arguments: list[Variable] = []
+    for x in map(stop_gradient, operands):
+        while any(x is other for other in arguments):  # in a gradient rule, equal nodes are one
+            x = stop_gradient(x)
+        arguments.append(x)
+    graph, form = operands[0].graph, Form(f(*arguments))
     results = form.variables(graph)
     differentiable: list[int] = []
 

@@ -6,7 +6,7 @@ inputs, so the op that holds it names every dependency in the ordinary way.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, ClassVar
@@ -42,12 +42,20 @@ class Subgraph(Tagged):
 
     @classmethod
     def close(
-        cls, graph: Graph, inputs: Variables, outputs: Variables, types: Sequence[ArrayType] = ()
+        cls,
+        graph: Graph,
+        inputs: Variables,
+        outputs: Variables,
+        originals: Mapping[Variable, Variable],
     ) -> Subgraph:
-        """A copy of the nodes between `inputs`, which must be all that they read, and `outputs`."""
+        """A copy of the nodes between `inputs`, which must be all that they read, and `outputs`.
+
+        A key of `originals` is read as its value.
+        """
         with _own_tape(graph) as tape:
-            formals = [formal(tape, like) for like in types or inputs]
+            formals = [formal(tape, like) for like in inputs]
             mapping = dict(zip(inputs, formals, strict=True))
+            mapping |= {x: mapping[outer] for x, outer in originals.items() if outer in mapping}
             copy_nodes(needed_nodes(outputs, mapping), mapping)
         return cls(graph, formals, [mapping[output] for output in outputs])
 
@@ -172,17 +180,50 @@ def trace(
     """Call `function` once, on new variables of these types, and record what it builds."""
     with recording(graph, tape=new_tape(graph)) as tape:
         inputs = [formal(tape, like) for like in types]
-        return Trace(tape, inputs, list(function(*inputs)))
+        return Trace(tape, inputs, list(function(*inputs)), {})
+
+
+def trace_call(graph: Graph, function: Callable[..., Variables], operands: Sequence[Any]) -> Trace:
+    """Record what `function(*operands)` builds. It captures the variables among them that it uses.
+
+    Each float variable is passed as a stand-in of its own, so that `sd.grad` takes the arguments as
+    independent, even if one is another or is made from it.
+    """
+    originals: dict[Variable, Variable] = {}
+
+    def argument(x: Any) -> Any:
+        if not isinstance(x, Variable) or x.dtype.kind != "f" or not tape.sees(x):
+            return x
+        stand_in = formal(tape, x)
+        stand_in._name = x.name
+        if x.cell is not None:  # batch norm must know a state, to refuse to update it here
+            stand_in.kind, stand_in.cell, stand_in.frozen = x.kind, x.cell, x.frozen
+        originals[stand_in] = x
+        return stand_in
+
+    with recording(graph, tape=new_tape(graph)) as tape:
+        return Trace(tape, [], list(function(*map(argument, operands))), originals)
 
 
 class Trace:
-    """What a function built. `captured` are the outer variables that it used."""
+    """What a function built. `captured` are the outer variables that it used.
 
-    def __init__(self, tape: Tape, inputs: Variables, outputs: Variables) -> None:
+    `originals` has the outer variable behind each stand-in that the function was given.
+    """
+
+    def __init__(
+        self,
+        tape: Tape,
+        inputs: Variables,
+        outputs: Variables,
+        originals: Mapping[Variable, Variable],
+    ) -> None:
         self._graph, self.inputs, self.outputs = tape.graph, inputs, outputs
+        self._originals = originals
         used, pending = {}, list(reversed(outputs))
         while pending:
             variable = pending.pop()
+            variable = originals.get(variable, variable)
             if not tape.sees(variable):
                 raise GraphError(f"{variable} belongs to another graph or subgraph")
             if variable not in used:
@@ -194,7 +235,7 @@ class Trace:
     def subgraph(self, captured: Variables | None = None) -> Subgraph:
         """The subgraph that takes the function's inputs, then `captured` or those that it used."""
         extra = self.captured if captured is None else captured
-        return Subgraph.close(self._graph, [*self.inputs, *extra], self.outputs)
+        return Subgraph.close(self._graph, [*self.inputs, *extra], self.outputs, self._originals)
 
 
 def _is_literal(variable: Variable) -> bool:

@@ -1,5 +1,7 @@
 """What control flow promises beyond its values, which its records test."""
 
+import collections
+
 import numpy as np
 import pytest
 
@@ -144,6 +146,104 @@ def test_a_body_may_take_gradients(any_device, g):
     x, _ = sd.scan(descend, sd.zeros_like(target), None, length=3)
     found = sd.run([x, sd.grad(sd.sum(x), target)], {target: [8, 16]}, device=any_device)
     assert_close(np.stack(found), [[7, 14], [0.875, 0.875]])
+
+
+def through_op(f, u, v):
+    class Call(sd.Op):
+        def expand(self, u, v):
+            return [f(u, v)]
+
+    return Call()(u, v)
+
+
+#: Each gives `f(u, v)`, for a positive `u`.
+CALLS = {
+    "if_true": lambda f, u, v: sd.cond(u > 0, f, sd.subtract, u, v),
+    "if_false": lambda f, u, v: sd.cond(u < 0, lambda p: p[0], lambda p: f(*p), (u, v)),
+    "recompute": sd.recompute,
+    "recompute_nested": lambda f, u, v: sd.recompute(lambda p: f(p[0], p[1]["v"]), [u, {"v": v}]),
+    "scan": lambda f, u, v: sd.scan(lambda c, _: (c, f(*c)), (u, v), None, length=1)[1][0],
+    "while_loop": lambda f, u, v: sd.while_loop(
+        lambda c: True, lambda c: (f(*c), c[1]), (u, v), max_steps=1
+    )[0],
+    "custom_gradient": lambda f, u, v: sd.custom_gradient(
+        f, lambda xs, _, gs: sd.grad(f(*xs), xs, cotangent=gs[0]), u, v
+    ),
+    "op": through_op,
+}
+
+
+def slopes_of_product(u, v):
+    """`2 u v + 10 u ** 2`, if `u` and `v` are independent."""
+    by_u, by_v = sd.grad(u * u * v, [u, v])
+    return by_u + 10 * by_v
+
+
+@pytest.mark.kernels
+def test_a_gradient_inside_a_function_does_not_follow_one_argument_to_another(g, any_device):
+    x = g.placeholder("x", ())
+    found = [
+        call(lambda u, v: sd.grad(u * v, u), x, 2 * x) for call in (sd.recompute, CALLS["if_true"])
+    ]
+    assert sd.run(found, {x: 3}, device=any_device) == [6, 6]
+
+
+@pytest.mark.parametrize("inner", [None, *CALLS])
+@pytest.mark.parametrize("outer", CALLS)
+def test_the_arguments_of_a_function_are_independent_inside_it(g, outer, inner):
+    def f(u, v):
+        return CALLS[inner](slopes_of_product, u, v) if inner else slopes_of_product(u, v)
+
+    x = g.placeholder("x", ())
+    found = [CALLS[outer](f, u, v) for u, v in [(x, 2 * x), (2 * x, x), (x, x)]]
+    found += [sd.grad(y, x) for y in found]
+    expected = [14 * 9, 44 * 9, 12 * 9, 28 * 3, 88 * 3, 24 * 3]
+    assert sd.run(found, {x: 3}, device="numpy") == expected
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_arguments_of_a_function_in_a_gradient_rule_are_independent(g, name):
+    class Ruled(sd.Op):
+        def expand(self, x):
+            return [x]
+
+        def gradient(self, inputs, outputs, cotangents):
+            return [CALLS[name](slopes_of_product, inputs[0], inputs[0])]
+
+    x = g.placeholder("x", ())
+    assert sd.run(sd.grad(Ruled()(x), x), {x: 3}, device="numpy") == 12 * 9
+
+
+@pytest.mark.parametrize("name", ["if_true", "recompute", "scan", "while_loop"])
+def test_an_argument_is_independent_of_the_outer_variable_that_it_came_from(g, name):
+    x = g.parameter("x", value=3.0)
+    y = CALLS[name](lambda u, v: sd.grad(u * x * x, u) + 10 * sd.grad(u * v * x, x), x, 2 * x)
+    assert sd.run([y, sd.grad(y, x)], device="numpy") == [21 * 9, 42 * 3]
+
+
+def test_recompute_passes_on_what_is_no_float_variable_as_it_is(g):
+    x, rows = g.placeholder("x", (2, 2)), g.constant([1, 0])
+    others = [0, 2.5, np.ones(2), "name", None, {"axes": [0]}, rows, x.shape]
+
+    def f(weights, *given):
+        assert all(a is b for a, b in zip(given, others, strict=True))
+        assert isinstance(weights, collections.OrderedDict)
+        return sd.sum(weights["x"][rows], axis=given[0]) * given[1] + given[2]
+
+    y = sd.recompute(f, collections.OrderedDict(x=x), *others)
+    assert sd.run(y, {x: [[1, 2], [3, 4]]}, device="numpy").tolist() == [11, 16]
+
+
+def test_an_operand_that_is_not_used_need_not_be_fed(g):
+    x, unused = g.placeholder("x", ()), g.placeholder("unused", ())
+    chosen = sd.cond(x > 0, lambda u, _: u, lambda u, _: -u, x, unused)
+    assert sd.run(sd.recompute(lambda u, _: u, chosen, unused), {x: -2}, device="numpy") == 2
+
+
+def test_states_passed_as_operands_are_not_silently_left_as_they_are(g):
+    x, states = g.placeholder("x", (4, 2)), (g.state("mean", (2,)), g.state("variance", (2,)))
+    with pytest.raises(sd.GraphError, match="cannot be updated"):
+        sd.recompute(sd.nn.batch_norm, x, *states)
 
 
 def test_a_custom_gradient_serves_a_function_that_has_none(g):
