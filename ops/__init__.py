@@ -14,6 +14,7 @@ from sdgraph.ops.creation import *
 from sdgraph.ops.cumulative import *
 from sdgraph.ops.data_types import *
 from sdgraph.ops.exponential import *
+from sdgraph.ops.exponential_sums import *
 from sdgraph.ops.floats import *
 from sdgraph.ops.joining import *
 from sdgraph.ops.lookups import *

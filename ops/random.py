@@ -35,12 +35,15 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import register_op
-from sdgraph.graph.operands import as_variable, cast, graph_of, is_scalar, promoted
+from sdgraph.graph.operands import as_variable, cast, graph_of, is_scalar
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.library import define
+from sdgraph.ops.casting import widened
 from sdgraph.ops.checks import Check, CheckConfig
 from sdgraph.ops.exponential import log, log1p, sqrt
+from sdgraph.ops.exponential_sums import shift_of
 from sdgraph.ops.random_bits import RandomBits, set_rank
+from sdgraph.ops.ranges import unit_for_span
 from sdgraph.ops.reductions import argmax
 from sdgraph.ops.sorting import argsort
 from sdgraph.ops.trigonometry import cos
@@ -170,7 +173,9 @@ def uniform(
     _require_order(low, high, f"low must be at most high, got {low!s} and {high!s}")
     sampler = _Sampler(shape, dtype, graph, low, high)
     start, stop = sampler.parameter(low), sampler.parameter(high)
-    return cast(start + (stop - start) * sampler.fraction(sampler.dtype), sampler.dtype)
+    unit = unit_for_span(start, stop)
+    start, stop = start / unit, stop / unit
+    return cast((start + (stop - start) * sampler.fraction(sampler.dtype)) * unit, sampler.dtype)
 
 
 @builder
@@ -264,8 +269,13 @@ def randint(
 @builder
 def categorical(logits: Operand, axis: int = -1) -> Variable:
     """An int32 position along `axis`, drawn with the probabilities `softmax(logits, axis)`."""
-    (x,) = promoted(logits, floating=True)
-    return argmax(x + gumbel(x.shape, dtype=accumulator(x.dtype), graph=x.graph), axis=axis)
+    return argmax(with_gumbel_noise(widened(as_variable(logits)), axis), axis=axis)
+
+
+def with_gumbel_noise(logits: Variable, axis: int) -> Variable:
+    """The logits plus noise. Their peak is taken off first, or rounding could swallow the noise."""
+    noise = gumbel(logits.shape, dtype=logits.dtype, graph=logits.graph)
+    return logits - shift_of(logits, axis) + noise
 
 
 @builder

@@ -25,7 +25,8 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.operands import as_variable, as_variables, cast, graph_of, is_scalar
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.casting import astype
+from sdgraph.ops.arithmetic import maximum
+from sdgraph.ops.casting import astype, stop_gradient
 from sdgraph.ops.checks import checked_classes
 from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
@@ -61,6 +62,10 @@ def arange(
     if dtype.kind != "f" and not isinstance(start, Dim) and isinstance(length, int) and length:
         to_array([int(start), int(start + step * (length - 1))], dtype)  # raises unless both fit
     positions = cast(iota(graph, length), promote(natural, accumulator(dtype)))
+    if isinstance(length, int) and abs(step * length) > float(np.finfo(float32).max):
+        # The distance from the start would overflow, though the numbers themselves need not.
+        halves = positions * (step / 2) + graph.literal(start, positions.dtype) / 2
+        return astype(2 * halves, dtype)
     positions = positions if step == 1 else positions * step
     return astype(positions if start == 0 else positions + start, dtype)
 
@@ -100,10 +105,20 @@ def linspace(
     first, last = (cast(x, steps.dtype) for x in as_variables(steps, start, stop)[1:])
     steps = reshape(steps, (num,) + (1,) * max(first.ndim, last.ndim))
     intervals = dims.maximum(num - 1 if endpoint else num, 1)
+    unit = unit_for_span(first, last)
+    first, last = first / unit, last / unit
     step = (last - first) / intervals
     # Each half counts from its own end, so that both ends are exact.
     back = last - step * (intervals - steps)
-    return cast(where(2 * steps <= intervals, first + step * steps, back), dtype)
+    return cast(where(2 * steps <= intervals, first + step * steps, back) * unit, dtype)
+
+
+def unit_for_span(first: Variable, last: Variable) -> Variable:
+    """A power of two, mostly 1, in which their distance cannot overflow, nor its parts vanish."""
+    limits, size = np.finfo(first.dtype), stop_gradient(maximum(abs(first), abs(last)))
+    small = 2.0 ** (limits.minexp // 2)
+    unit = where((size < small) & (size > 0), small, first.graph.literal(1, first.dtype))
+    return where(size > float(limits.max) / 2, 2, unit)
 
 
 @builder

@@ -1,27 +1,32 @@
 """Reductions that are written in others. Those of float16 are worked out in float32."""
 
 import math
+from dataclasses import dataclass
 from numbers import Real
 
 import numpy as np
 
+from sdgraph.autodiff import pull_through
 from sdgraph.base.dtypes import DType, bool_
 from sdgraph.base.errors import ConfigError
-from sdgraph.base.shapes import Axes
+from sdgraph.base.shapes import Axes, as_axes
 from sdgraph.graph.building import builder, core
+from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import as_variable, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.arithmetic import abs, clip, maximum, square
-from sdgraph.ops.casting import stop_gradient, widened
-from sdgraph.ops.comparison import isfinite, isnan, where
-from sdgraph.ops.exponential import exp, exp2, log, log2, sqrt
-from sdgraph.ops.reductions import Supremum, mean, min, reduce_config, sum
+from sdgraph.ops.arithmetic import abs, clip, maximum, sign
+from sdgraph.ops.casting import widened
+from sdgraph.ops.centring import centre_of
+from sdgraph.ops.comparison import isfinite, isinf, isnan, where
+from sdgraph.ops.exponential import exp2, log2, sqrt
+from sdgraph.ops.exponential_sums import peak_of
+from sdgraph.ops.reductions import ReduceConfig, Supremum, min, reduce_config, sum
 from sdgraph.ops.rounding import floor
 from sdgraph.ops.slicing import slice_axis
 from sdgraph.ops.sorting import sort
 from sdgraph.ops.views import along_axis, reshape, squeeze
 
-__all__ = ["count_nonzero", "logsumexp", "median", "std", "var", "vector_norm"]
+__all__ = ["count_nonzero", "median", "std", "var", "vector_norm"]
 
 
 @core
@@ -41,8 +46,9 @@ def var(
     if correction and ddof:
         raise ConfigError("correction and ddof are the same thing; give only one")
     x, dtype = _widened(x)
-    count = x.graph.literal(reduce_config(x, axis, keepdims).count(x.shape), x.dtype)
-    squares = sum(square(x - mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
+    config = reduce_config(x, axis, keepdims)
+    count = x.graph.literal(config.count(x.shape), x.dtype)
+    squares = sum(centre_of(x, config.axes).squares(x), axis, keepdims=keepdims)
     return cast(squares / maximum(count - (correction or ddof), 0), dtype)
 
 
@@ -58,8 +64,9 @@ def std(
 ) -> Variable:
     """The square root of `var`. Where it is 0, so is its gradient."""
     x, dtype = _widened(x)
-    # The spread may be far less than the values, and a power of two adds no rounding to it.
-    unit = exp2(floor(log2(unit_for_powers(x, axis, 4))))
+    # The spread may be far less than the values, and a power of two adds no rounding to it. It
+    # takes them only most of the way to 1, since the gradient is multiplied by it on its way.
+    unit = exp2(floor(0.75 * log2(unit_for_powers(x, axis, 4))))
     root = _root(var(x / unit, axis, correction=correction, keepdims=keepdims, ddof=ddof), 2)
     return cast(root * reshape(unit, root.shape), dtype)
 
@@ -74,21 +81,44 @@ def median(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) ->
     low, high, last = (
         slice_axis(ordered, place, n, 1) for n in ((count - 1) // 2, count // 2, count - 1)
     )
-    middle = cast(where(isnan(last), last, low / 2 + high / 2), dtype)
+    # Halving first would lose the smallest numbers, and adding first the greatest.
+    midpoint = where(isinf(low + high), 0.5 * low + 0.5 * high, 0.5 * (low + high))
+    middle = cast(where(isnan(last), last, midpoint), dtype)
     if not keepdims:
         return squeeze(middle, place)
     return reshape(middle, (1,) * x.ndim) if axis is None else middle
 
 
-@builder
-def logsumexp(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
-    """`log(sum(exp(x)))`, with no overflow. Where it is `-inf`, its gradient is 0."""
-    x, dtype = _widened(x)
-    top = stop_gradient(Supremum(reduce_config(x, axis, True)).single(x))
-    shift = where(isfinite(top), top, 0)
-    total = sum(exp(x - shift), axis, keepdims=keepdims)
-    logarithm = where(total == 0, -math.inf, log(where(total == 0, 1, total)))
-    return cast(logarithm + reshape(shift, total.shape), dtype)
+@dataclass(frozen=True)
+class NormConfig(ReduceConfig):
+    ord: float = 2.0
+
+
+@register_op("vector_norm")
+class VectorNorm(Op):
+    """A norm whose powers may leave the range of floats, and so is taken of a scaled vector."""
+
+    config: NormConfig
+
+    def expand(self, x: Variable) -> Variables:
+        scaled, unit = self._scaled(x)
+        (norm,) = self._norm(scaled)
+        return [cast(norm * reshape(unit, norm.shape), x.dtype)]
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        """It is the same at every scale."""
+        return pull_through(self._norm, self._scaled(inputs[0])[:1], cotangents)
+
+    def _norm(self, x: Variable) -> Variables:
+        return [unscaled_norm(x, self.config.axes, self.config.keepdims, self.config.ord)]
+
+    def _scaled(self, x: Variable) -> Variables:
+        """`x` in a unit, and that unit. Where the norm is infinite, so is the unit."""
+        x, axes, ord = widened(x), self.config.axes, self.config.ord
+        endless = _ruling_size(x, axes, ord) == math.inf
+        unit = unit_for_powers(x, axes, ord)
+        scaled = where(endless, where(isinf(x), sign(x), 0), x / unit)
+        return [scaled, where(endless, math.inf, unit)]
 
 
 @builder
@@ -101,9 +131,7 @@ def vector_norm(
     x, dtype = _widened(x)
     if math.isinf(ord) or 0 <= ord <= 1:
         return cast(unscaled_norm(x, axis, keepdims, ord), dtype)
-    unit = unit_for_powers(x, axis, ord)
-    norm = unscaled_norm(x / unit, axis, keepdims, ord)
-    return cast(norm * reshape(unit, norm.shape), dtype)
+    return cast(VectorNorm(NormConfig(as_axes(axis, x.ndim), keepdims, ord)).single(x), dtype)
 
 
 def unscaled_norm(x: Variable, axis: Axes, keepdims: bool, ord: float) -> Variable:
@@ -134,14 +162,18 @@ def _widened(x: Operand) -> tuple[Variable, DType]:
 
 def unit_for_powers(x: Variable, axis: Axes, degree: float) -> Variable:
     """A divisor that keeps the sum of the powers of `x` in range. For ordinary sizes it is 1."""
-    limits, sizes = np.finfo(x.dtype), abs(stop_gradient(x))
-    top = Supremum(reduce_config(x, axis, True)).single(sizes if degree > 0 else -sizes)
-    ruling = abs(top)  # the size whose power is the greatest
+    limits, ruling = np.finfo(x.dtype), _ruling_size(x, axis, degree)
     high = 2.0 ** (0.7 * limits.maxexp / max(math.fabs(degree), 1))
     extreme = ((ruling > high) & isfinite(ruling)) | ((ruling < 1 / high) & (ruling > 0))
     # A device may divide by way of the reciprocal, which must be a normal number too.
     tiny = float(limits.smallest_normal)
     return where(extreme, clip(ruling, tiny, 1 / tiny), 1)
+
+
+def _ruling_size(x: Variable, axis: Axes, degree: float) -> Variable:
+    """The size of the element whose power is the greatest. With no element, it has the least."""
+    sizes = abs(x)
+    return peak_of(sizes, axis) if degree > 0 else -peak_of(-sizes, axis)
 
 
 def _root(x: Variable, degree: float) -> Variable:

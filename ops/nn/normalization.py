@@ -1,4 +1,4 @@
-"""Normalisation. Statistics are taken in at least float32, and the variance around the mean."""
+"""Normalisation. Statistics are taken in at least float32, from exact deviations."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from sdgraph.graph.operands import as_variable, as_variables, cast, literal_of, 
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.arithmetic import square
 from sdgraph.ops.casting import widened
+from sdgraph.ops.centring import Centre, centre_of
 from sdgraph.ops.comparison import isinf, where
 from sdgraph.ops.exponential import rsqrt
 from sdgraph.ops.nn.arguments import as_count, as_mode
@@ -53,11 +54,10 @@ class _Normalizing(Op):
     def mean(self, x: Variable) -> Variable:
         return mean(x, self.config.axes, keepdims=True)
 
-    def moments(self, x: Variable) -> tuple[Variable, Variable]:
+    def moments(self, x: Variable) -> tuple[Centre, Variable]:
         """The mean and the biased variance."""
-        centre = self.mean(widened(x))
-        # Not `x - centre`: the output needs that too, and sharing it would store all of it.
-        return centre, self.mean(square(centre - widened(x)))
+        centre = centre_of(widened(x), self.config.axes)
+        return centre, self.mean(centre.squares(widened(x)))
 
     def scale(self, variance: Variable) -> Variable:
         """One over the deviation. If the squares overflowed it is NaN, since 0 would hide that."""
@@ -70,7 +70,7 @@ class Standardize(_Normalizing):
 
     def expand(self, x: Variable) -> Variables:
         centre, variance = self.moments(x)
-        return [cast((widened(x) - centre) * self.scale(variance), x.dtype)]
+        return [cast(centre.deviations(widened(x)) * self.scale(variance), x.dtype)]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         y, g = widened(outputs[0]), widened(cotangents[0])
@@ -125,10 +125,11 @@ class BatchNorm(_Normalizing):
         ]
 
     def _standardized(self, inputs: Variables) -> tuple[Variable, Variable]:
-        x, centre, variance, _, _, training = inputs
-        own_centre, own_variance = self.moments(x)
+        x, given, variance, _, _, training = inputs
+        own, own_variance = self.moments(x)
+        centre = Centre(where(training, own.rounded, given), where(training, own.remainder, 0))
         scale = self.scale(where(training, own_variance, variance))
-        return (widened(x) - where(training, own_centre, centre)) * scale, scale
+        return centre.deviations(widened(x)) * scale, scale
 
 
 @builder
@@ -252,9 +253,9 @@ def batch_norm(
     y = op.single(x, *running, *affine, mode)
     if all(states) and literal_of(mode) is not False:
         centre, variance = op.moments(x)
-        count = graph.literal(size_of(x.shape[other] for other in config.axes), centre.dtype)
+        count = graph.literal(size_of(x.shape[other] for other in config.axes), variance.dtype)
         for state, new, known in (
-            (running_mean, centre, count > 0),
+            (running_mean, centre.rounded, count > 0),
             (running_var, variance * (count / (count - 1)), count > 1),
         ):
             assert isinstance(state, Variable)

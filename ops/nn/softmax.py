@@ -7,7 +7,8 @@ from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.casting import stop_gradient, widened
 from sdgraph.ops.comparison import where
-from sdgraph.ops.exponential import exp, log1p
+from sdgraph.ops.exponential import exp, expm1
+from sdgraph.ops.exponential_sums import log_total, softmax_cotangent
 from sdgraph.ops.joining import AxisConfig
 from sdgraph.ops.reductions import max, sum
 
@@ -38,22 +39,21 @@ class Softmax(_Normalised):
         return [cast(weights / self.total(weights), x.dtype)]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
-        y, g = widened(outputs[0]), widened(cotangents[0])
-        return [y * (g - self.total(g * y))]
+        return [softmax_cotangent(widened(outputs[0]), widened(cotangents[0]), self.config.axis)]
 
 
 @register_op("log_softmax")
 class LogSoftmax(_Normalised):
     def expand(self, x: Variable) -> Variables:
         shifted = self.shifted(x)
-        # The peak's own 1 is kept out of the sum, or a probability near 1 would lose its digits.
-        peaks = cast(shifted == 0, shifted.dtype)
-        rest = self.total(where(shifted == 0, 0, exp(shifted))) + (self.total(peaks) - 1)
-        return [cast(shifted - log1p(rest), x.dtype)]
+        return [cast(shifted - log_total(shifted, self.config.axis), x.dtype)]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         y, g = widened(outputs[0]), widened(cotangents[0])
-        return [g - exp(y) * self.total(g)]
+        # For the one class, if any, whose probability is near 1, `g - p * total` would cancel.
+        likely = y > -0.5
+        others = self.total(where(likely, 0, g))
+        return [where(likely, -expm1(y), 1) * g - exp(y) * where(likely, others, self.total(g))]
 
 
 @builder

@@ -9,7 +9,7 @@ from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
 from sdgraph.ops.nn.arguments import as_mode
 from sdgraph.ops.nn.softmax import softmax
-from sdgraph.ops.random import gumbel, uniform
+from sdgraph.ops.random import uniform, with_gumbel_noise
 from sdgraph.ops.reductions import argmax
 from sdgraph.ops.views import aligned_with
 
@@ -42,7 +42,7 @@ def gumbel_softmax(
         raise ConfigError(f"tau must be positive, got {tau!r}")
     (logits,) = promoted(logits, floating=True)
     x = widened(logits)
-    sample = softmax((x + gumbel(x.shape, dtype=x.dtype, graph=x.graph)) / tau, axis)
+    sample = softmax(with_gumbel_noise(x, axis) / tau, axis)
     if hard:
         classes = aligned_with(x, [axis % x.ndim], iota(x.graph, x.shape[axis]), "the classes")
         chosen = classes == argmax(sample, axis, keepdims=True)
