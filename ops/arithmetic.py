@@ -127,7 +127,7 @@ square = unary(
     "`x * x`.",
     np.square,
     {"int64": "multiply_i64({0}, {0})", "other": "{0} * {0}"},
-    lambda g, x, y: g * (2 * x),
+    lambda g, x, y: 2 * (g * x),
     takes=NUMBERS,
 )
 reciprocal = unary(

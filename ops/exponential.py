@@ -9,12 +9,13 @@ import math
 import numpy as np
 
 from sdgraph.base.dtypes import FLOATS, Array
-from sdgraph.graph.op import Gradients
+from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.library import define
-from sdgraph.ops.arithmetic import square
+from sdgraph.ops.arithmetic import sign
 from sdgraph.ops.comparison import isinf, where
-from sdgraph.ops.formulas import Unary, binary, float_function, unary
+from sdgraph.ops.creation import ones_like
+from sdgraph.ops.formulas import Binary, Unary, binary, float_function, unary
 
 __all__ = [
     "exp",
@@ -111,6 +112,11 @@ define("""
         return select(1.0, small, sign_bit(x)) / (1.0 + small);
     }
 
+    fn sigmoid_slope_f32(x: f32) -> f32 {
+        let small = exp_f32(-abs(x));
+        return small / ((1.0 + small) * (1.0 + small));
+    }
+
     fn logaddexp_f32(a: f32, b: f32) -> f32 {
         let gap = select(abs(a - b), 0.0, bitcast<u32>(a) == bitcast<u32>(b));
         return max_f32(a, b) + log1p_f32(exp_f32(-gap));
@@ -131,14 +137,39 @@ def _sigmoid(x: Array) -> Array:
     return np.where(x < 0, small, 1) / (1 + small)  # type: ignore[no-any-return]
 
 
+def _sigmoid_slope(x: Array) -> Array:
+    return _sigmoid(x) * _sigmoid(-x)
+
+
 def _logaddexp_gradient(g: Variable, a: Variable, b: Variable, y: Variable) -> Gradients:
     gap = where(where(isinf(a), a == b, False), 0, a - b)
     return [g * sigmoid(gap), g * sigmoid(-gap)]
 
 
+@register_op("hypot_slope")
+class HypotSlope(Op):
+    """`a / hypot(a, b)`, with its limits where that is infinite, and 0 at the origin."""
+
+    def expand(self, a: Variable, b: Variable) -> Variables:
+        shrink = where(isinf(a) | isinf(b), 0, where(isinf(hypot(a, b)), 0.5, ones_like(a)))
+        a, b = (where(isinf(x), sign(x), x * shrink) for x in (a, b))
+        return [a / radius(a, b)]
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        (a, b), (cosine,), (g,) = inputs, outputs, cotangents
+        sine = self.single(b, a)
+        turn = g * (sine / radius(a, b))
+        return [turn * sine, -turn * cosine]
+
+
+def radius(a: Variable, b: Variable) -> Variable:
+    """`hypot`, as a divisor: it is 1 at the origin."""
+    length = hypot(a, b)
+    return where(length == 0, 1, length)
+
+
 def _hypot_gradient(g: Variable, a: Variable, b: Variable, y: Variable) -> Gradients:
-    length = where(y == 0, 1, y)
-    return [g * (a / length), g * (b / length)]
+    return [g * HypotSlope().single(a, b), g * HypotSlope().single(b, a)]
 
 
 _LOG_2, _LOG_10 = math.log(2), math.log(10)
@@ -165,11 +196,18 @@ rsqrt = unary(
     lambda g, x, y: -0.5 * g * y * y * y,
     takes=FLOATS,
 )
-tanh = float_function(
-    "tanh", "The hyperbolic tangent.", np.tanh, lambda g, x, y: g * (1 - square(y))
+# These slopes cannot be had from the outputs, which round to 1 in the tails. They read only `x`.
+tanh: Unary = float_function(
+    "tanh", "The hyperbolic tangent.", np.tanh, lambda g, x, y: g * (4 * sigmoid_slope(2 * x))
 )
 sigmoid: Unary = float_function(
-    "sigmoid", "`1 / (1 + exp(-x))`.", _sigmoid, lambda g, x, y: g * y * (1 - y)
+    "sigmoid", "`1 / (1 + exp(-x))`.", _sigmoid, lambda g, x, y: g * sigmoid_slope(x)
+)
+sigmoid_slope: Unary = float_function(
+    "sigmoid_slope",
+    "The derivative of `sigmoid`.",
+    _sigmoid_slope,
+    lambda g, x, y: -g * y * tanh(0.5 * x),
 )
 logaddexp = binary(
     "logaddexp",
@@ -179,7 +217,7 @@ logaddexp = binary(
     _logaddexp_gradient,
     takes=FLOATS,
 )
-hypot = binary(
+hypot: Binary = binary(
     "hypot",
     "`sqrt(x1 ** 2 + x2 ** 2)`, with no overflow. Its gradient at the origin is 0.",
     np.hypot,

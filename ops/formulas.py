@@ -5,7 +5,16 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from sdgraph.base.dtypes import DTYPES, FLOATS, Array, DType, common_dtype, float16, require_dtype
+from sdgraph.base.dtypes import (
+    DTYPES,
+    FLOATS,
+    Array,
+    DType,
+    accumulator,
+    common_dtype,
+    float16,
+    require_dtype,
+)
 from sdgraph.base.exports import named
 from sdgraph.graph.building import core
 from sdgraph.graph.kinds import ElementwiseOp
@@ -62,7 +71,9 @@ class FormulaOp(ElementwiseOp):
         derivative = type(self).derivative
         if derivative is None:  # a step function
             return [x.graph.literal(0, x.dtype, x.shape) for x in inputs]
-        return derivative(*cotangents, *inputs, *outputs)
+        # In float16 a step of the derivative may overflow, or vanish, where the whole does not.
+        dtype = accumulator(inputs[0].dtype) if self.takes == FLOATS else inputs[0].dtype
+        return derivative(*(cast(x, dtype) for x in (*cotangents, *inputs, *outputs)))
 
     def simplify(self, inputs: Variables, output: Variable) -> Variable | None:
         for x, other, neutral in zip(inputs, inputs[::-1], self.neutral, strict=False):

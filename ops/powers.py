@@ -21,7 +21,7 @@ from sdgraph.kernels.pointwise import Pointwise
 from sdgraph.kernels.scalars import Expr, apply_formula
 from sdgraph.kernels.values import Computed, Tensor, Value
 from sdgraph.ops.arithmetic import positive, square
-from sdgraph.ops.comparison import where
+from sdgraph.ops.comparison import isinf, where
 from sdgraph.ops.creation import ones_like
 from sdgraph.ops.exponential import log, rsqrt, sqrt
 from sdgraph.ops.formulas import binary
@@ -94,8 +94,9 @@ class IntegerPower(AnchorOp):
 
 def _gradient(g: Variable, x: Variable, y: Variable, power: Variable) -> Gradients:
     # The `where`s keep infinities out of the places where the slope is 0.
-    slope = y * _float_power(where((x == 0) & (y == 0), 1, x), y - 1)
-    return [g * slope, g * power * log(where(x == 0, 1, x))]
+    lower = _float_power(where((x == 0) & (y == 0), 1, x), y - 1)
+    by_base = where(isinf(y) & (lower == 0), 0, y) * lower
+    return [g * by_base, g * power * log(where((x == 0) | (isinf(x) & (power == 0)), 1, x))]
 
 
 _float_power = binary("power", "", np.power, "pow_f32({0}, {1})", _gradient, takes=FLOATS)

@@ -6,11 +6,14 @@ import numpy as np
 
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.library import define, polynomial
-from sdgraph.ops.arithmetic import square
+from sdgraph.ops.arithmetic import clip, square
 from sdgraph.ops.exponential import exp
 from sdgraph.ops.formulas import float_function
 
 __all__ = ["erf", "erfc"]
+
+#: Beyond this the slope is 0 even in float64, and its own derivative must not be `0 * inf`.
+_FLAT = 30.0
 
 # Both polynomials interpolate at Chebyshev points. The first is erf(x) / x as a function of x ** 2,
 # for x up to 1. The second is erfc(x) * exp(x ** 2) / t as a function of t - 1 / 2, where
@@ -45,7 +48,7 @@ define("""
 
 
 def _slope(x: Variable) -> Variable:
-    return 2 / math.sqrt(math.pi) * exp(-square(x))
+    return 2 / math.sqrt(math.pi) * exp(-square(clip(x, -_FLAT, _FLAT)))
 
 
 erf = float_function(

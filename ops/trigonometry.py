@@ -14,7 +14,7 @@ from sdgraph.graph.variable import Variable
 from sdgraph.kernels.library import define, polynomial
 from sdgraph.ops.arithmetic import square
 from sdgraph.ops.comparison import where
-from sdgraph.ops.exponential import hypot, rsqrt
+from sdgraph.ops.exponential import HypotSlope, hypot, radius, rsqrt
 from sdgraph.ops.formulas import Unary, binary, float_function
 
 __all__ = [
@@ -128,13 +128,19 @@ define("""
 
 
 def _atan2_gradient(g: Variable, x1: Variable, x2: Variable, angle: Variable) -> Gradients:
-    radius = hypot(x1, x2)
-    radius = where(radius == 0, 1, radius)
-    return [g * (x2 / radius / radius), -g * (x1 / radius / radius)]
+    cosine, sine, length = HypotSlope().single(x2, x1), HypotSlope().single(x1, x2), radius(x1, x2)
+    return [g * (cosine / length), -g * (sine / length)]
+
+
+def _atan_gradient(g: Variable, x: Variable, angle: Variable) -> Variable:
+    """Far out, the derivative of `1 / (1 + x ** 2)` would multiply a zero by an overflow."""
+    far = abs(x) > 1e9
+    return g * where(far, square(1 / where(far, x, 1)), 1 / (1 + square(where(far, 0, x))))
 
 
 def _one_minus_square(x: Variable) -> Variable:
-    return (1 - x) * (1 + x)
+    """The product keeps the digits near 1, but its derivative would lose them near 0."""
+    return where(abs(x) < 0.5, 1 - square(x), (1 - x) * (1 + x))
 
 
 sin: Unary = float_function("sin", "The sine.", np.sin, lambda g, x, y: g * cos(x))
@@ -146,9 +152,7 @@ asin = float_function(
 acos = float_function(
     "acos", "The inverse cosine.", np.arccos, lambda g, x, y: -g * rsqrt(_one_minus_square(x))
 )
-atan = float_function(
-    "atan", "The inverse tangent.", np.arctan, lambda g, x, y: g / (1 + square(x))
-)
+atan = float_function("atan", "The inverse tangent.", np.arctan, _atan_gradient)
 atan2 = binary(
     "atan2",
     "The angle of the point `(x2, x1)`, from `-pi` to `pi`. Its gradient at the origin is 0.",

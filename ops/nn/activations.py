@@ -17,10 +17,10 @@ from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import as_axis, require_equal
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
-from sdgraph.graph.op import Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.arithmetic import abs
+from sdgraph.ops.arithmetic import abs, reciprocal, square
 from sdgraph.ops.casting import widened
 from sdgraph.ops.comparison import where
 from sdgraph.ops.exponential import expm1, sigmoid, tanh
@@ -57,10 +57,12 @@ Settings = ParamSpec("Settings")
 
 def activation(
     formula: Callable[Concatenate[Variable, Settings], Variable],
+    slope: Callable[[Variable], Variable] | None = None,
 ) -> Callable[Concatenate[Variable, Settings], Variable]:
     """Register `formula(x, ...)` as a composite op, whose config has its other parameters.
 
-    The formula is worked out in at least float32.
+    The formula is worked out in at least float32. `slope` is its derivative, where differentiating
+    the formula would lose digits.
     """
     name, signature = formula.__name__, inspect.signature(formula)
     title = name.title().replace("_", "")
@@ -78,6 +80,14 @@ def activation(
 
         def expand(self, x: Variable) -> Variables:
             return [cast(compute(widened(x), **self.config.fields()), x.dtype)]
+
+        if slope is not None:
+
+            def gradient(
+                self, inputs: Variables, outputs: Variables, cotangents: Variables
+            ) -> Gradients:
+                assert slope is not None
+                return [cotangents[0] * slope(widened(inputs[0]))]
 
     Activation.__name__ = Activation.__qualname__ = title
     register_op(name)(Activation)
@@ -175,27 +185,32 @@ def selu(x: Variable) -> Variable:
 def softplus(x: Variable, beta: float = 1.0, threshold: float = 20.0) -> Variable:
     """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is above `threshold`."""
     _require(beta != 0, "beta must not be 0", beta)
-    return where(beta * x > threshold, x, logsigmoid(-beta * x) / -beta)
+    linear = (beta * x > threshold) | (beta * x == np.inf)
+    return where(linear, x, logsigmoid(-beta * x) / -beta)
 
 
 @activation
 def mish(x: Variable) -> Variable:
     """`x * tanh(softplus(x))`."""
-    inside = hardtanh(x, -1000, 20)
-    return where(x >= 20, x, inside * tanh(-logsigmoid(-inside)))
+    inside = hardtanh(x, -1000, 1000)
+    return where(x >= 1000, x, inside * tanh(-logsigmoid(-inside)))
 
 
-@activation
+@functools.partial(activation, slope=lambda x: square(reciprocal(1 + abs(x))))
 def softsign(x: Variable) -> Variable:
     """`x / (1 + |x|)`."""
     finite = hardtanh(x, -1e18, 1e18)
     return finite / (1 + abs(finite))
 
 
-@activation
+@functools.partial(activation, slope=lambda x: square(tanh(x)))
 def tanhshrink(x: Variable) -> Variable:
     """`x - tanh(x)`."""
-    return x - tanh(x)
+    # Near 0 the two cancel. By Lambert's continued fraction, `x / tanh(x)` is `1 + excess`.
+    excess = squared = square(x)
+    for odd in range(19, 1, -2):
+        excess = squared / (odd + excess)
+    return where(abs(x) < 1, excess * tanh(x), x - tanh(x))
 
 
 @activation

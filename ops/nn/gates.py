@@ -15,7 +15,6 @@ from sdgraph.base.errors import ConfigError
 from sdgraph.graph.building import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.library import define
-from sdgraph.ops.casting import widened
 from sdgraph.ops.exponential import exp, sigmoid
 from sdgraph.ops.formulas import Unary, float_function
 from sdgraph.ops.nn.activations import hardtanh
@@ -79,7 +78,7 @@ def _gated(
         f"{name}_slope",
         f"The derivative of `{name}`.",
         lambda x: gate(unsaturated(x)) + unsaturated(x) * gate_slope(unsaturated(x)),
-        lambda g, x, y: g * curvature(hardtanh(widened(x), -_SATURATED, _SATURATED)),
+        lambda g, x, y: g * curvature(hardtanh(x, -_SATURATED, _SATURATED)),
     )
     return float_function(
         name,

@@ -254,6 +254,12 @@ def _gate_slope(logit: Tensor, factor: Tensor) -> Tensor:
 
 
 @formula
+def sigmoid_slope(x: Tensor) -> Tensor:
+    small = (-abs(x)).op("Exp")
+    return small / ((1 + small) * (1 + small))
+
+
+@formula
 def silu_slope(x: Tensor) -> Tensor:
     return _gate_slope(x, _unsaturated(x))
 
