@@ -168,8 +168,11 @@ class Mean(Op):
 
     def expand(self, x: Variable) -> Variables:
         (x,) = promoted(x, floating=True)
-        total = Sum(self.config).single(widened(x))
-        return [cast(total / self.config.count(x.shape), x.dtype)]
+        wide = widened(x)
+        count = x.graph.literal(self.config.count(x.shape), wide.dtype)
+        # The sum of a few quarters cannot overflow. Smaller shares, of more terms, could vanish.
+        share = where(count <= 4, 0.25, x.graph.literal(1, wide.dtype))
+        return [cast(Sum(self.config).single(wide * share) / (count * share), x.dtype)]
 
 
 def attains(x: Variable, extreme: Variable) -> Variable:

@@ -70,8 +70,10 @@ class NllLoss(Loss):
             shares = where(labels < 0, 0, take(widened(weight), labels))
             losses = weigh(shares, losses)
         if smoothing:
-            spread = -sum(logarithms if weight is None else weigh(weight, logarithms), -1)
-            losses = (1 - smoothing) * losses + smoothing * where(labels < 0, 0, spread) / classes
+            # Scaled before they are summed, since masked classes may have the least of all floats.
+            terms = logarithms * (smoothing / scores.graph.literal(classes, scores.dtype))
+            spread = -sum(terms if weight is None else weigh(weight, terms), -1)
+            losses = (1 - smoothing) * losses + where(labels < 0, 0, spread)
         return sum(losses) / sum(shares) if self.config.reduction == "mean" else self.reduce(losses)
 
     def _soft(self, scores: Variable, target: Variable, weight: Variable | None) -> Variable:

@@ -10,13 +10,14 @@ from sdgraph.base.shapes import require_shape
 from sdgraph.graph.building import builder
 from sdgraph.graph.op import Variables, register_op
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.arithmetic import abs, square
+from sdgraph.ops.arithmetic import abs, maximum, square
 from sdgraph.ops.casting import widened
 from sdgraph.ops.comparison import where
 from sdgraph.ops.exponential import rsqrt
 from sdgraph.ops.losses.base import Loss, LossConfig, Reduction, paired
 from sdgraph.ops.nn.activations import hardtanh, relu
 from sdgraph.ops.reductions import sum
+from sdgraph.ops.statistics import unit_for_powers
 
 __all__ = ["cosine_embedding_loss", "huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss"]
 
@@ -52,7 +53,17 @@ class HuberLoss(Loss):
         input, target = paired(input, target)
         error = input - target
         slope = hardtanh(error, -self.config.delta, self.config.delta)
-        return [self.reduce(slope * (error - 0.5 * slope))]
+        return [self.reduce(self.steepness(slope) * (error - 0.5 * slope))]
+
+    def steepness(self, slope: Variable) -> Variable:
+        """The loss's slope, where that of Huber's is `slope`."""
+        return slope
+
+
+@register_op("smooth_l1_loss")
+class SmoothL1Loss(HuberLoss):
+    def steepness(self, slope: Variable) -> Variable:
+        return slope / self.config.delta
 
 
 @dataclass(frozen=True)
@@ -67,10 +78,15 @@ class CosineEmbeddingLoss(Loss):
     def expand(self, first: Variable, second: Variable, target: Variable) -> Variables:
         require_shape(second.shape, first.shape, "the second input")
         require_shape(target.shape, first.shape[:-1], "the target")
-        a, b = widened(first), widened(second)
-        cosine = sum(a * b, -1) * rsqrt(sum(a * a, -1) + 1e-12) * rsqrt(sum(b * b, -1) + 1e-12)
+        cosine = sum(_direction(widened(first)) * _direction(widened(second)), -1)
         alike = self.checked(target > 0, abs(widened(target)) == 1, "a target is not 1 or -1")
         return [self.reduce(where(alike, 1 - cosine, relu(cosine - self.config.margin)))]
+
+
+def _direction(x: Variable) -> Variable:
+    """`x / sqrt(sum(x ** 2) + 1e-12)` along the last axis, even where the squares overflow."""
+    scaled = x / maximum(unit_for_powers(x, -1, 2), 1)
+    return scaled * rsqrt(sum(square(scaled), -1, keepdims=True) + 1e-12)
 
 
 @builder
@@ -102,7 +118,7 @@ def smooth_l1_loss(
         raise ConfigError(f"beta must be finite and at least 0, got {beta!r}")
     if beta == 0:
         return l1_loss(input, target, reduction=reduction)
-    return huber_loss(input, target, reduction=reduction, delta=beta) / beta
+    return SmoothL1Loss(reduction=reduction, delta=beta).single(input, target)
 
 
 @builder
