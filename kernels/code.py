@@ -208,17 +208,19 @@ class Code:
     # Memory
 
     def load(self, tensor: Tensor, address: Size) -> Expr:
-        """An element of a tensor that no earlier statement of this shader has written."""
-        # A load that is masked off may be out of range, but WGSL refuses a negative constant.
+        """An element of a tensor that no earlier statement of this shader has written.
+
+        The address of a load that is masked off may be out of range, and it then gives anything.
+        """
         if tensor.size == 0 or (isinstance(address, int) and address < 0):
             return self.zero(tensor.dtype)
         self.loads.add((tensor, address))
         lane = address % VECTOR if self._vectorise else None
         binding = self._bind(tensor, vector=isinstance(lane, int))
         if binding.vector and isinstance(lane, int):
-            group = self.let(binding.read_vector(self.index(address // VECTOR)), tensor.dtype)
+            group = self.let(binding.read_vector(self._from_zero(address // VECTOR)), tensor.dtype)
             return Expr(f"{group}.{'xyzw'[lane]}", tensor.dtype)
-        return self.let(binding.read(self.index(address)), tensor.dtype)
+        return self.let(binding.read(self._from_zero(address)), tensor.dtype)
 
     def reload(self, tensor: Tensor, address: Size) -> Expr:
         """An element of a tensor that this shader also writes, as it is here and now."""
@@ -279,6 +281,11 @@ class Code:
             work=work,
             operations_per_work=1 if dense else Launch.operations_per_work,
         )
+
+    def _from_zero(self, address: Size) -> str:
+        """A driver may merge neighbouring loads into one, which gives zeros if it starts below 0."""
+        text = self.index(address)
+        return text if dims.is_nonnegative(address) else self._let(f"max({text}, 0)", int32, "i")
 
     def _declaration(self, tensor: Tensor, number: int) -> str:
         if tensor is not STATUS:

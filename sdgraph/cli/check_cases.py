@@ -46,6 +46,8 @@ def pointwise(inputs: Inputs) -> Cases:
     (x, a), (y, b) = inputs.normal(37, 20, std=3), inputs.normal(20)
     yield "broadcast", sd.where(x > y, x * y, x / 3 - y), np.where(a > b, a * b, a / 3 - b)
     yield "views", sd.pad(x.T[::-2], 1), np.pad(a.T[::-2], 1)
+    short = [inputs.normal(3) for _ in range(4)]
+    yield "masked loads", sd.stack([x for x, _ in short]), [a for _, a in short]
     yield "exp and log", sd.exp(y) + sd.log(y * y), np.exp(b) + np.log(b * b)
     yield "tanh and sin", sd.tanh(30 * y) + sd.sin(8 * y), np.tanh(30 * b) + np.sin(8 * b)
     special, values = inputs.given([np.nan, np.inf, -np.inf, 0, -2])

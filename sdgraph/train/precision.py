@@ -25,7 +25,7 @@ from sdgraph.graph.walk import needed_nodes
 WIDE_RANGE = frozenset(
     {"exp", "exp2", "expm1", "sinh", "cosh", "tan", "log", "log1p", "log2", "log10"}
     | {"power", "integer_power", "square", "sqrt", "rsqrt", "reciprocal"}
-    | {"sum", "prod", "running_sum", "running_product"}
+    | {"sum", "vector_norm", "prod", "running_sum", "running_product"}
 )
 
 
