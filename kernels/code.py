@@ -19,7 +19,7 @@ from sdgraph.base.polynomials import format_terms
 from sdgraph.kernels import library
 from sdgraph.kernels.index import Counter, Word, counter, setting
 from sdgraph.kernels.kernel import STATUS, Launch
-from sdgraph.kernels.scalars import Expr, literal, wgsl_type
+from sdgraph.kernels.scalars import Expr, literal, select, wgsl_type
 from sdgraph.kernels.storage import VECTOR, Binding, can_vectorise
 from sdgraph.kernels.values import Result, Tensor
 
@@ -183,7 +183,7 @@ class Code:
         """One of two values. The other may be anything, even read from outside its array."""
         if condition in ("true", "false"):
             return if_true if condition == "true" else if_false
-        return self.let(f"select({if_false}, {if_true}, {condition})", if_true.dtype)
+        return self.let(select(if_false, if_true, condition), if_true.dtype)
 
     # Indices
 

@@ -17,7 +17,7 @@ from sdgraph.base.shapes import evaluate_shape
 from sdgraph.kernels.code import Code
 from sdgraph.kernels.index import flatten, unflatten
 from sdgraph.kernels.kernel import Kernel, Launch
-from sdgraph.kernels.scalars import Expr, Formula, apply_formula, wrap
+from sdgraph.kernels.scalars import Expr, Formula, apply_formula, select, wrap
 from sdgraph.kernels.values import Tensor, Value
 
 #: The elements of a chunk. A CPU's is no power of two, or its lanes would share cache sets.
@@ -107,7 +107,7 @@ class Cumulate(Kernel[CumulateSchedule]):
             """Both totals, or only the later where `alone` holds. So none needs an identity."""
             both = (apply_formula(formula, dtype, *earlier, *later) for formula in self.combine)
             choices = zip(both, later, strict=True)
-            return [code.snapshot(f"select({b}, {own}, {alone})", dtype) for b, own in choices]
+            return [code.snapshot(select(b, own, alone), dtype) for b, own in choices]
 
         with code.main():
             item, part, column = unflatten(code.own_position(invocations), (outer, count, inner))

@@ -65,6 +65,11 @@ define("""
     fn max_f32(a: f32, b: f32) -> f32 { return select(nan(), max(a, b), ordered(a, b)); }
     fn min_f32(a: f32, b: f32) -> f32 { return select(nan(), min(a, b), ordered(a, b)); }
 
+    // `select` for bools. Direct3D's compiler can get the built-in wrong where a loop combines them.
+    fn select_bool(if_false: bool, if_true: bool, condition: bool) -> bool {
+        return (condition & if_true) | (!condition & if_false);
+    }
+
     // Not by merging the bits under a mask, which Mesa 22.3 sometimes miscompiles for AVX-512.
     fn copy_sign(magnitude: f32, sign: f32) -> f32 {
         return select(abs(magnitude), -abs(magnitude), sign_bit(sign));
@@ -95,7 +100,7 @@ define("""
     fn min_i64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> { return select(b, a, less_i64(a, b)); }
 
     fn less_i64(a: vec2<u32>, b: vec2<u32>) -> bool {
-        return select(bitcast<i32>(a.y) < bitcast<i32>(b.y), a.x < b.x, a.y == b.y);
+        return select_bool(bitcast<i32>(a.y) < bitcast<i32>(b.y), a.x < b.x, a.y == b.y);
     }
 
     fn add_i64(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {

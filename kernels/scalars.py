@@ -42,6 +42,12 @@ def wgsl_type(dtype: DType) -> str:
     return _TYPES[dtype]
 
 
+def select(if_false: str, if_true: Expr, condition: str) -> str:
+    """WGSL for one of two values."""
+    function = "select_bool" if if_true.dtype == bool_ else "select"
+    return f"{function}({if_false}, {if_true}, {condition})"
+
+
 def apply_formula(formula: Formula, dtype: DType, *operands: str) -> str:
     """The variant of `formula` for `dtype`, with the operands filled in."""
     if not isinstance(formula, str):

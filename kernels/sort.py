@@ -79,7 +79,7 @@ class Sort(Kernel[SortSchedule]):
             stop = f"min(start + {schedule.run}, {code.index(length)})"
             with code.loop("other", length, "start", stop) as other:
                 rival = keys.at(code, (row, other))
-                ahead = f"select({_less(rival, key)}, !{_less(key, rival)}, other < {place})"
+                ahead = f"select_bool({_less(rival, key)}, !{_less(key, rival)}, other < {place})"
                 code.line(f"rank += i32({ahead});")
             with code.block(f"if (rank < {code.index(self.output.shape[1])})"):
                 slot = code.counter("slot", "start + rank", length)

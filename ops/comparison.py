@@ -13,6 +13,7 @@ from sdgraph.graph.op import Gradients, Variables, register_op
 from sdgraph.graph.operands import as_variables, graph_of, literal_of, promoted
 from sdgraph.graph.tape import recording
 from sdgraph.graph.variable import Operand, Variable
+from sdgraph.kernels.scalars import Expr, select
 from sdgraph.ops.formulas import Binary, Unary, binary, unary
 from sdgraph.ops.views import broadcast_to
 
@@ -77,8 +78,8 @@ class Where(ElementwiseOp):
         require_dtype(condition, (bool_,), "the condition's dtype")
         return [common_dtype(a, b)]
 
-    def expression(self, condition: str, a: str, b: str) -> str:
-        return f"select({b}, {a}, {condition})"
+    def expression(self, condition: str, a: Expr, b: Expr) -> str:
+        return select(b, a, condition)
 
     def reference(self, condition: Array, a: Array, b: Array) -> Sequence[Array]:
         return [np.where(condition, a, b)]

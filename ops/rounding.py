@@ -47,7 +47,7 @@ define("""
         let rough = refine_u64(refine_u64(vec2(0u), a, b), a, b);
         let near = refine_u64(refine_u64(rough, a, b), a, b);
         let rest = subtract_i64(a, multiply_i64(near, b));
-        let short = select(rest.y > b.y, rest.x >= b.x, rest.y == b.y);
+        let short = select_bool(rest.y > b.y, rest.x >= b.x, rest.y == b.y);
         return select(add_i64(near, vec2(u32(short), 0u)), vec2(0u), all(b == vec2(0u)));
     }
 

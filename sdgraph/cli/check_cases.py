@@ -102,6 +102,8 @@ def rows(inputs: Inputs) -> Cases:
     yield "layer norm", sd.nn.layer_norm(x), centred / np.sqrt(a.var(-1, keepdims=True) + 1e-5)
     yield "columns", sd.max(x, axis=0), a.max(0)
     yield "argmax", sd.argmax(x, axis=1), a.argmax(1)
+    chosen = sd.where(x[:, :-1] < 9, x[:, 1:] < 2.5, x[:, 1:] == 0)
+    yield "bools that are chosen", sd.all(chosen, axis=1), (a[:, 1:] < 2.5).all(1)
     long, b = inputs.normal(200_003, std=0.01)
     yield "long sum", sd.sum(long), b.sum()
 

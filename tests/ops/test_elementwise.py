@@ -233,3 +233,16 @@ def test_gradients_at_kinks_ties_and_zeros(g, function, at, slopes):
 def test_the_third_derivative_of_a_power(g):
     x = g.placeholder("x", ())
     assert sd.run(sd.grad(sd.grad(sd.grad(x**4, x), x), x), {x: 2}, device="numpy") == 48
+
+
+@pytest.mark.kernels
+def test_bools_that_are_chosen_and_then_reduced(g, rng, device):
+    def formulas(xp, a, b):
+        chosen = [xp.where(a < 5, b < 90, a == b), a < b + 90, xp.concat([a[1:] < 99, b[:1] < 99])]
+        return xp.stack([f(y, axis=1) for x in chosen for f, y in ((xp.all, x), (xp.any, ~x))])
+
+    data = rng.integers(0, 100, (2, 50, 3))
+    data[0] = np.where(rng.random((50, 3)) < 0.8, 0, data[0])
+    feeds = {g.placeholder(name, (50, "n"), "int64"): x for name, x in zip("ab", data, strict=True)}
+    found = sd.run(formulas(sd, *feeds), feeds, device=device)
+    np.testing.assert_array_equal(found, formulas(np, *data))
