@@ -32,7 +32,7 @@ def along_an_axis(xp, x, axis, empty):
     reductions += [] if empty else [xp.max, xp.min, xp.argmax, xp.argmin]
     return [
         *(reduce(x, axis=axis) for reduce in reductions),
-        *(each(x, axis=axis) for each in (xp.cumulative_sum, xp.cumulative_prod, xp.sort, xp.flip)),
+        *(each(x, axis=axis) for each in (xp.cumsum, xp.cumprod, xp.sort, xp.flip)),
         xp.argsort(x, axis=axis, stable=True),
         xp.diff(x, axis=axis),
         xp.roll(x, -4, axis),

@@ -129,7 +129,7 @@ def position(random, x, partner):
 
 @step()
 def along_axis(random, x, partner):
-    name, axis = random.choice(["cumulative_sum", "cumulative_sum", "sort"]), any_axis(random, x)
+    name, axis = random.choice(["cumsum", "cumsum", "sort"]), any_axis(random, x)
     return (lambda xp, x: getattr(xp, name)(x, axis=axis),)
 
 

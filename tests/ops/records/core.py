@@ -44,6 +44,17 @@ TRUTH_CASES = [
     Case(ints(0, 3), axis=0),
 ]
 
+
+def running(cumulate, initial):
+    """The standard's form of a running total, which NumPy 2.0 lacks."""
+
+    def oracle(x, axis=0, include_initial=False):
+        totals = cumulate(x, axis)
+        return np.insert(totals, 0, initial, axis) if include_initial else totals
+
+    return oracle
+
+
 RUNNING_CASES = [
     Case(floats(3, 5, 2), axis=-2, include_initial=True),
     Case(np.float32([2, 0, 3, 0, 5])),
@@ -94,8 +105,8 @@ RECORDS = [
             Case(floats(3, 5), axis=-1, ord=0.5),
         ],
     ),
-    Record(sd.cumulative_sum, np.cumulative_sum, RUNNING_CASES),
-    Record(sd.cumulative_prod, np.cumulative_prod, RUNNING_CASES),
+    Record(sd.cumulative_sum, running(np.cumsum, 0), RUNNING_CASES),
+    Record(sd.cumulative_prod, running(np.cumprod, 1), RUNNING_CASES),
     Record(sd.cumsum, np.cumsum, [Case(bools(2, 3)), Case(floats())]),
     Record(sd.cumprod, np.cumprod, [Case(floats(2, 3, dtype="float16")).values_only()]),
     Record(

@@ -7,8 +7,9 @@ import numpy as np
 import sdgraph as sd
 from tests.ops.record import Case, Record, bools, floats, ints
 
-#: The oracles that NumPy does not have under the same name.
+#: The oracles that NumPy 2.0 does not have under the same name, or with the same arguments.
 ORACLES = {
+    "clip": lambda x, min=None, max=None: np.clip(x, min, max),
     "erf": np.vectorize(math.erf, "d"),
     "erfc": np.vectorize(math.erfc, "d"),
     "rsqrt": lambda x: 1 / np.sqrt(x),
