@@ -283,7 +283,7 @@ class Code:
         )
 
     def _from_zero(self, address: Size) -> str:
-        """A driver may merge neighbouring loads into one, which gives zeros if it starts below 0."""
+        """A driver may merge nearby loads into one, which is all zeros if it starts below 0."""
         text = self.index(address)
         return text if dims.is_nonnegative(address) else self._let(f"max({text}, 0)", int32, "i")
 

@@ -65,7 +65,7 @@ define("""
     fn max_f32(a: f32, b: f32) -> f32 { return select(nan(), max(a, b), ordered(a, b)); }
     fn min_f32(a: f32, b: f32) -> f32 { return select(nan(), min(a, b), ordered(a, b)); }
 
-    // `select` for bools. Direct3D's compiler can get the built-in wrong where a loop combines them.
+    // `select` for bools. Direct3D's compiler can get the built-in wrong inside a loop.
     fn select_bool(if_false: bool, if_true: bool, condition: bool) -> bool {
         return (condition & if_true) | (!condition & if_false);
     }
