@@ -118,8 +118,10 @@ def group_pieces(
         }
         # A value of the piece's own size is the one worth keeping out of memory.
         whole = {home.get(x) for x, repeat in piece.reads.items() if repeat == 1}
-        for other in sorted(makers, key=lambda group: (group not in whole, -group.rank)):
-            if other.checks and begins_update(piece):
+        order = sorted(makers, key=lambda group: (group not in whole, -group.rank))
+        # One that a later maker depends on can join only after it, so each gets a second turn.
+        for other in [*order, *order[:-1]]:
+            if home[other.made[0]] is own or (other.checks and begins_update(piece)):
                 continue
             merged = Group(sorted(own.pieces + other.pieces, key=lambda piece: piece.position))
             rank = rank_for(merged, latest) if _is_one_kernel(merged) and fits(merged) else None
