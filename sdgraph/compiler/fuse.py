@@ -141,7 +141,7 @@ def _fuse(
     groups = group_pieces(find_pieces(program, results, bindings), results, new_values, bindings)
     steps = order_groups(groups, program.updates, results, bindings)
 
-    stored = results.union(*(group.inputs for group in groups))
+    stored = results.union(*(step.inputs for step in steps if isinstance(step, Group)))
     tensors = {y: bindings.tensor(y) for group in groups for y in group.made}
     tensors.update(given)
     committed = {step.state for step in steps if isinstance(step, Commit)}

@@ -57,6 +57,7 @@ def test_random_graphs_fit_every_platform(recipe, schedule):
     [
         *map(sd.DeviceInfo.preset, PLATFORMS),
         sd.DeviceInfo("as Metal reports", max_storage_buffers=31),
+        sd.DeviceInfo("as SwiftShader", max_storage_buffers=10),
     ],
     ids=lambda target: target.name,
 )
@@ -70,8 +71,9 @@ def test_graphs_that_crowd_one_kernel(g, target):
     h = inputs[0]
     for _ in range(14):
         h = sd.tanh(sd.layers.dense(h, 8))
-    trainer = sd.Trainer(sd.mean(h), sd.optim.Adam(), clip_norm=1)
-    assert_fits(trainer.plan(shapes, target=target), target)
+    for clip_norm in (None, 1):
+        trainer = sd.Trainer(sd.mean(h), sd.optim.Adam(), clip_norm=clip_norm)
+        assert_fits(trainer.plan(shapes, target=target), target)
 
 
 @pytest.mark.kernels
