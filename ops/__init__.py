@@ -3,34 +3,34 @@
 from typing import TYPE_CHECKING
 
 from sdgraph.base.exports import star_exports
-from sdgraph.ops import indexing  # noqa: F401  (gives variables `[]` and `.at`)
 from sdgraph.ops.aliases import *
-from sdgraph.ops.arithmetic import *
-from sdgraph.ops.bitwise import *
-from sdgraph.ops.casting import *
-from sdgraph.ops.comparison import *
-from sdgraph.ops.contractions import *
 from sdgraph.ops.creation import *
-from sdgraph.ops.cumulative import *
 from sdgraph.ops.data_types import *
-from sdgraph.ops.exponential import *
-from sdgraph.ops.exponential_sums import *
-from sdgraph.ops.floats import *
-from sdgraph.ops.joining import *
-from sdgraph.ops.lookups import *
-from sdgraph.ops.manipulation import *
-from sdgraph.ops.padding import *
-from sdgraph.ops.powers import *
+from sdgraph.ops.einsum import *
+from sdgraph.ops.elementwise.arithmetic import *
+from sdgraph.ops.elementwise.bitwise import *
+from sdgraph.ops.elementwise.casting import *
+from sdgraph.ops.elementwise.comparison import *
+from sdgraph.ops.elementwise.exponential import *
+from sdgraph.ops.elementwise.floats import *
+from sdgraph.ops.elementwise.powers import *
+from sdgraph.ops.elementwise.rounding import *
+from sdgraph.ops.elementwise.special import *
+from sdgraph.ops.elementwise.trigonometry import *
+from sdgraph.ops.indexing import subscripts  # noqa: F401  (gives variables `[]` and `.at`)
+from sdgraph.ops.indexing.lookups import *
+from sdgraph.ops.layout.joining import *
+from sdgraph.ops.layout.manipulation import *
+from sdgraph.ops.layout.padding import *
+from sdgraph.ops.layout.views import *
 from sdgraph.ops.products import *
 from sdgraph.ops.ranges import *
-from sdgraph.ops.reductions import *
-from sdgraph.ops.rounding import *
-from sdgraph.ops.sorting import *
-from sdgraph.ops.special import *
-from sdgraph.ops.statistics import *
-from sdgraph.ops.trigonometry import *
+from sdgraph.ops.reductions.basic import *
+from sdgraph.ops.reductions.cumulative import *
+from sdgraph.ops.reductions.logsumexp import *
+from sdgraph.ops.reductions.sorting import *
+from sdgraph.ops.reductions.statistics import *
 from sdgraph.ops.unsupported import *
-from sdgraph.ops.views import *
 
 if not TYPE_CHECKING:  # a type checker would take a computed list for an empty one
     __all__ = star_exports(__name__)

@@ -18,7 +18,7 @@ from sdgraph.graph.kinds import CheckOp
 from sdgraph.graph.op import Gradients, Variables, register_op
 from sdgraph.graph.operands import as_variable, cast
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.comparison import where
+from sdgraph.ops.elementwise.comparison import where
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,11 @@ from sdgraph.graph.kinds import InlineOp
 from sdgraph.graph.op import register_op
 from sdgraph.graph.operands import as_variable, cast, graph_of, is_scalar
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.code import Code
-from sdgraph.kernels.index import Index
-from sdgraph.kernels.scalars import Expr
-from sdgraph.kernels.values import Value
-from sdgraph.ops.views import broadcast_to
+from sdgraph.kernels.codegen.code import Code
+from sdgraph.kernels.codegen.index import Index
+from sdgraph.kernels.codegen.scalars import Expr
+from sdgraph.kernels.codegen.values import Value
+from sdgraph.ops.layout.views import broadcast_to
 
 __all__ = ["empty", "empty_like", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
 

@@ -13,11 +13,11 @@ from sdgraph.graph.kinds import EpilogueOp
 from sdgraph.graph.op import Gradients, Variables, register_op
 from sdgraph.graph.operands import promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.contraction import Contraction
-from sdgraph.kernels.kernel import Epilogue, Kernel
-from sdgraph.kernels.values import Result, Value
-from sdgraph.ops.reductions import sum
-from sdgraph.ops.views import expand_dims, reshape, squeeze
+from sdgraph.kernels.codegen.kernel import Epilogue, Kernel
+from sdgraph.kernels.codegen.values import Result, Value
+from sdgraph.kernels.templates.contraction import Contraction
+from sdgraph.ops.layout.views import expand_dims, reshape, squeeze
+from sdgraph.ops.reductions.basic import sum
 
 __all__ = ["matmul"]
 

@@ -37,17 +37,17 @@ from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import register_op
 from sdgraph.graph.operands import as_variable, cast, graph_of, is_scalar
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.library import define
-from sdgraph.ops.casting import widened
+from sdgraph.kernels.codegen.library import define
 from sdgraph.ops.checks import Check, CheckConfig
-from sdgraph.ops.exponential import log, log1p, sqrt
-from sdgraph.ops.exponential_sums import shift_of
+from sdgraph.ops.elementwise.casting import widened
+from sdgraph.ops.elementwise.exponential import log, log1p, sqrt
+from sdgraph.ops.elementwise.trigonometry import cos
+from sdgraph.ops.layout.views import ShapeConfig, broadcast_to
 from sdgraph.ops.random_bits import RandomBits, set_rank
 from sdgraph.ops.ranges import unit_for_span
-from sdgraph.ops.reductions import argmax
-from sdgraph.ops.sorting import argsort
-from sdgraph.ops.trigonometry import cos
-from sdgraph.ops.views import ShapeConfig, broadcast_to
+from sdgraph.ops.reductions.basic import argmax
+from sdgraph.ops.reductions.logsumexp import shift_of
+from sdgraph.ops.reductions.sorting import argsort
 
 __all__ = [
     "bernoulli",

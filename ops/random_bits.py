@@ -23,12 +23,12 @@ from sdgraph.graph.op import Op, Variables, register_op
 from sdgraph.graph.operands import cast, graph_of
 from sdgraph.graph.tape import recording_of, top_level
 from sdgraph.graph.variable import Variable
-from sdgraph.kernels.code import Code
-from sdgraph.kernels.index import Index, flatten, setting
-from sdgraph.kernels.scalars import Expr
-from sdgraph.kernels.threefry import threefry
-from sdgraph.kernels.values import Value
-from sdgraph.ops.views import ShapeConfig
+from sdgraph.kernels.codegen.code import Code
+from sdgraph.kernels.codegen.index import Index, flatten, setting
+from sdgraph.kernels.codegen.scalars import Expr
+from sdgraph.kernels.codegen.threefry import threefry
+from sdgraph.kernels.codegen.values import Value
+from sdgraph.ops.layout.views import ShapeConfig
 
 #: The names of the two states that a graph gets with its first random node.
 COUNTER, RANK = "random/counter", "random/rank"

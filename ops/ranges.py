@@ -25,12 +25,12 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.operands import as_variable, as_variables, cast, graph_of, is_scalar
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.arithmetic import maximum
-from sdgraph.ops.casting import astype, stop_gradient
 from sdgraph.ops.checks import checked_classes
-from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
-from sdgraph.ops.views import broadcast_to, expand_dims, reshape
+from sdgraph.ops.elementwise.arithmetic import maximum
+from sdgraph.ops.elementwise.casting import astype, stop_gradient
+from sdgraph.ops.elementwise.comparison import where
+from sdgraph.ops.layout.views import broadcast_to, expand_dims, reshape
 
 __all__ = ["arange", "eye", "linspace", "meshgrid", "one_hot", "tril", "triu"]
 

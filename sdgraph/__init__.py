@@ -23,7 +23,7 @@ from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Op, register_op, registered_ops
 from sdgraph.graph.substitution import substitute
 from sdgraph.graph.variable import Node, Variable
-from sdgraph.kernels.custom import Shader
+from sdgraph.kernels.templates.user_shader import Shader
 from sdgraph.ops import *
 from sdgraph.ops.control import *
 
@@ -31,9 +31,9 @@ from sdgraph.ops.control import *
 if _typing.TYPE_CHECKING:
     from sdgraph import listeners, onnx, optim, schedules, testing
     from sdgraph.compiler.plan import Barrier, Dispatch, Loop, Plan
-    from sdgraph.compiler.verify import verify_plan
-    from sdgraph.runtime.arrays import DeviceArray
-    from sdgraph.runtime.device import Device
+    from sdgraph.compiler.planning.verify import verify_plan
+    from sdgraph.runtime.device.arrays import DeviceArray
+    from sdgraph.runtime.devices import Device
     from sdgraph.runtime.executor import Executor, run
     from sdgraph.serialization import load, load_weights, save, save_weights
     from sdgraph.train import History, Trainer
@@ -43,9 +43,9 @@ else:
         modules=["listeners", "onnx", "optim", "schedules", "testing"],
         members={
             "compiler.plan": ["Barrier", "Dispatch", "Loop", "Plan"],
-            "compiler.verify": ["verify_plan"],
-            "runtime.arrays": ["DeviceArray"],
-            "runtime.device": ["Device"],
+            "compiler.planning.verify": ["verify_plan"],
+            "runtime.device.arrays": ["DeviceArray"],
+            "runtime.devices": ["Device"],
             "runtime.executor": ["Executor", "run"],
             "serialization": ["load", "load_weights", "save", "save_weights"],
             "train": ["History", "Trainer"],

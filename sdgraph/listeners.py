@@ -1,4 +1,4 @@
 """Listeners, which `Trainer.fit` calls as it goes: early stopping, checkpoints and logs."""
 
-from sdgraph.train.listeners import *
-from sdgraph.train.listeners import __all__ as __all__
+from sdgraph.train.loop.listeners import *
+from sdgraph.train.loop.listeners import __all__ as __all__

@@ -17,9 +17,9 @@ from numpy.typing import DTypeLike
 
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import FormatError
-from sdgraph.serialization.container import widen_bfloat16
 from sdgraph.serialization.limits import UnsupportedFileError, reading
 from sdgraph.serialization.paths import PathLike, refuse_lfs_pointer, replacing
+from sdgraph.serialization.safetensors_file import widen_bfloat16
 
 _MAX_HEADER_BYTES = 10_000
 _FEW_ELEMENTS = 1 << 20

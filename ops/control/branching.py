@@ -13,9 +13,9 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.subgraph import Subgraph, trace_call
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.comparison import refuse_python_bool, where
 from sdgraph.ops.control.forms import Form, as_flag, find_graph
 from sdgraph.ops.control.loop import add_loop
+from sdgraph.ops.elementwise.comparison import refuse_python_bool, where
 
 __all__ = ["cond"]
 

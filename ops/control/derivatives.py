@@ -13,7 +13,7 @@ from sdgraph.ops.control.forms import Form
 from sdgraph.ops.control.loop import add_loop
 from sdgraph.ops.control.marking import Distinct
 from sdgraph.ops.creation import iota
-from sdgraph.ops.views import reshape
+from sdgraph.ops.layout.views import reshape
 
 __all__ = ["hessian", "jacobian", "jvp"]
 

@@ -16,7 +16,7 @@ from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import as_variable, graph_of, is_scalar
 from sdgraph.graph.tape import graph_being_built
 from sdgraph.graph.variable import Variable
-from sdgraph.ops.views import expect_shape, reshape
+from sdgraph.ops.layout.views import expect_shape, reshape
 
 
 class Form:

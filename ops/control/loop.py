@@ -28,8 +28,8 @@ from sdgraph.graph.subgraph import Subgraph, trace
 from sdgraph.graph.tape import recording_of
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.creation import iota
-from sdgraph.ops.gather import GatherRows
-from sdgraph.ops.views import reshape
+from sdgraph.ops.indexing.gather_scatter import GatherRows
+from sdgraph.ops.layout.views import reshape
 
 Item = TypeVar("Item")
 #: Takes the carried values and one row of each scanned array; gives new values and output rows.

@@ -15,9 +15,9 @@ from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import as_variables
 from sdgraph.graph.subgraph import Subgraph, trace, trace_call
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.index import Index
-from sdgraph.ops.casting import stop_gradient
+from sdgraph.kernels.codegen.index import Index
 from sdgraph.ops.control.forms import Form, find_graph, refilled
+from sdgraph.ops.elementwise.casting import stop_gradient
 
 __all__ = ["custom_gradient", "recompute"]
 

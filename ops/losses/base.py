@@ -9,10 +9,10 @@ from sdgraph.base.shapes import require_shape
 from sdgraph.graph.config import Config
 from sdgraph.graph.op import Op
 from sdgraph.graph.variable import Variable
-from sdgraph.ops.casting import widened
 from sdgraph.ops.checks import Check, CheckConfig
-from sdgraph.ops.comparison import isinf, where
-from sdgraph.ops.reductions import mean, sum
+from sdgraph.ops.elementwise.casting import widened
+from sdgraph.ops.elementwise.comparison import isinf, where
+from sdgraph.ops.reductions.basic import mean, sum
 
 Reduction = Literal["mean", "sum", "none"]
 

@@ -10,14 +10,14 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.op import Variables, register_op
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.casting import widened
-from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
-from sdgraph.ops.lookups import take
+from sdgraph.ops.elementwise.casting import widened
+from sdgraph.ops.elementwise.comparison import where
+from sdgraph.ops.indexing.lookups import take
+from sdgraph.ops.layout.views import expand_dims, moveaxis
 from sdgraph.ops.losses.base import Loss, LossConfig, Reduction, paired, weigh
 from sdgraph.ops.nn.softmax import log_softmax
-from sdgraph.ops.reductions import sum
-from sdgraph.ops.views import expand_dims, moveaxis
+from sdgraph.ops.reductions.basic import sum
 
 __all__ = ["cross_entropy", "nll_loss"]
 

@@ -11,9 +11,9 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import as_variables
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.arithmetic import maximum
-from sdgraph.ops.comparison import where
-from sdgraph.ops.exponential import exp, log, log1p
+from sdgraph.ops.elementwise.arithmetic import maximum
+from sdgraph.ops.elementwise.comparison import where
+from sdgraph.ops.elementwise.exponential import exp, log, log1p
 from sdgraph.ops.losses.base import Loss, LossConfig, Reduction, paired, weigh
 from sdgraph.ops.nn.activations import logsigmoid
 

@@ -10,14 +10,14 @@ from sdgraph.base.shapes import require_shape
 from sdgraph.graph.building import builder
 from sdgraph.graph.op import Variables, register_op
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.arithmetic import abs, maximum, square
-from sdgraph.ops.casting import widened
-from sdgraph.ops.comparison import where
-from sdgraph.ops.exponential import rsqrt
+from sdgraph.ops.elementwise.arithmetic import abs, maximum, square
+from sdgraph.ops.elementwise.casting import widened
+from sdgraph.ops.elementwise.comparison import where
+from sdgraph.ops.elementwise.exponential import rsqrt
 from sdgraph.ops.losses.base import Loss, LossConfig, Reduction, paired
 from sdgraph.ops.nn.activations import hardtanh, relu
-from sdgraph.ops.reductions import sum
-from sdgraph.ops.statistics import unit_for_powers
+from sdgraph.ops.reductions.basic import sum
+from sdgraph.ops.reductions.statistics import unit_for_powers
 
 __all__ = ["cosine_embedding_loss", "huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss"]
 

@@ -1,15 +1,15 @@
 """Neural-network functions, with channels last. A file's `__all__` is what it adds to `sd.nn`."""
 
 from sdgraph.ops.nn.activations import *
-from sdgraph.ops.nn.attention import *
-from sdgraph.ops.nn.convolution import *
-from sdgraph.ops.nn.convolution_variants import *
+from sdgraph.ops.nn.attention.multi_head import *
+from sdgraph.ops.nn.attention.scaled_dot_product import *
+from sdgraph.ops.nn.conv.convolution import *
+from sdgraph.ops.nn.conv.variants import *
 from sdgraph.ops.nn.dropout import *
-from sdgraph.ops.nn.gates import *
+from sdgraph.ops.nn.gelu_silu import *
 from sdgraph.ops.nn.linear import *
-from sdgraph.ops.nn.multi_head import *
 from sdgraph.ops.nn.normalization import *
-from sdgraph.ops.nn.pooling import *
+from sdgraph.ops.nn.pool.pooling import *
 from sdgraph.ops.nn.recurrent import *
 from sdgraph.ops.nn.resampling import *
 from sdgraph.ops.nn.softmax import *

@@ -20,13 +20,13 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.arithmetic import abs, reciprocal, square
-from sdgraph.ops.casting import widened
-from sdgraph.ops.comparison import where
-from sdgraph.ops.exponential import expm1, sigmoid, tanh
-from sdgraph.ops.formulas import unary
-from sdgraph.ops.slicing import slice_axis
-from sdgraph.ops.views import aligned_with, reshape
+from sdgraph.ops.elementwise.arithmetic import abs, reciprocal, square
+from sdgraph.ops.elementwise.casting import widened
+from sdgraph.ops.elementwise.comparison import where
+from sdgraph.ops.elementwise.exponential import expm1, sigmoid, tanh
+from sdgraph.ops.elementwise.formulas import unary
+from sdgraph.ops.layout.slicing import slice_axis
+from sdgraph.ops.layout.views import aligned_with, reshape
 
 __all__ = [
     "celu",

@@ -16,10 +16,10 @@ from sdgraph.graph.op import Op, Variables, register_op
 from sdgraph.graph.operands import cast, literal_of, promoted
 from sdgraph.graph.tape import recording_of
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.code import Code
-from sdgraph.kernels.index import Index
-from sdgraph.kernels.scalars import Expr
-from sdgraph.kernels.values import Value
+from sdgraph.kernels.codegen.code import Code
+from sdgraph.kernels.codegen.index import Index
+from sdgraph.kernels.codegen.scalars import Expr
+from sdgraph.kernels.codegen.values import Value
 from sdgraph.ops.nn.arguments import as_mode, require_rate
 from sdgraph.ops.random_bits import StreamConfig, run_key
 

@@ -8,12 +8,12 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.op import Op, Variables, register_op
 from sdgraph.graph.operands import as_variable, graph_of
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.casting import stop_gradient
 from sdgraph.ops.checks import checked_positions
-from sdgraph.ops.comparison import where
-from sdgraph.ops.gather import GatherRows
+from sdgraph.ops.elementwise.casting import stop_gradient
+from sdgraph.ops.elementwise.comparison import where
+from sdgraph.ops.indexing.gather_scatter import GatherRows
+from sdgraph.ops.layout.views import expand_dims, expect_shape, reshape
 from sdgraph.ops.products import matmul
-from sdgraph.ops.views import expand_dims, expect_shape, reshape
 
 __all__ = ["embedding", "linear"]
 

@@ -15,14 +15,14 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import as_variable, as_variables, cast, literal_of, promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.arithmetic import square
-from sdgraph.ops.casting import widened
-from sdgraph.ops.centring import Centre, centre_of
-from sdgraph.ops.comparison import isinf, where
-from sdgraph.ops.exponential import rsqrt
+from sdgraph.ops.elementwise.arithmetic import square
+from sdgraph.ops.elementwise.casting import widened
+from sdgraph.ops.elementwise.comparison import isinf, where
+from sdgraph.ops.elementwise.exponential import rsqrt
+from sdgraph.ops.layout.views import aligned_with, reshape
 from sdgraph.ops.nn.arguments import as_count, as_mode
-from sdgraph.ops.reductions import mean, sum
-from sdgraph.ops.views import aligned_with, reshape
+from sdgraph.ops.reductions.basic import mean, sum
+from sdgraph.ops.reductions.centring import Centre, centre_of
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
 

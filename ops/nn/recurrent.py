@@ -17,13 +17,13 @@ from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import as_variable, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.checks import Check, CheckConfig
-from sdgraph.ops.comparison import where
 from sdgraph.ops.control.looping import scan
 from sdgraph.ops.creation import iota
-from sdgraph.ops.exponential import sigmoid, tanh
+from sdgraph.ops.elementwise.comparison import where
+from sdgraph.ops.elementwise.exponential import sigmoid, tanh
+from sdgraph.ops.layout.slicing import slice_axis
+from sdgraph.ops.layout.views import expand_dims, expect_shape, moveaxis, reshape
 from sdgraph.ops.nn.linear import linear
-from sdgraph.ops.slicing import slice_axis
-from sdgraph.ops.views import expand_dims, expect_shape, moveaxis, reshape
 
 __all__ = ["gru", "lstm"]
 

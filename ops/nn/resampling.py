@@ -18,13 +18,13 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.op import Op, Variables, register_op
 from sdgraph.graph.operands import as_variable, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.arithmetic import maximum, minimum
-from sdgraph.ops.casting import widened
-from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
-from sdgraph.ops.lookups import take
+from sdgraph.ops.elementwise.arithmetic import maximum, minimum
+from sdgraph.ops.elementwise.casting import widened
+from sdgraph.ops.elementwise.comparison import where
+from sdgraph.ops.indexing.lookups import take
+from sdgraph.ops.layout.views import aligned_with, broadcast_to, expand_dims, permute_dims, reshape
 from sdgraph.ops.nn.arguments import as_count
-from sdgraph.ops.views import aligned_with, broadcast_to, expand_dims, permute_dims, reshape
 
 __all__ = ["depth_to_space", "interpolate", "pixel_shuffle", "pixel_unshuffle", "space_to_depth"]
 

@@ -5,12 +5,12 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.casting import stop_gradient, widened
-from sdgraph.ops.comparison import where
-from sdgraph.ops.exponential import exp, expm1
-from sdgraph.ops.exponential_sums import log_total, softmax_cotangent
-from sdgraph.ops.joining import AxisConfig
-from sdgraph.ops.reductions import max, sum
+from sdgraph.ops.elementwise.casting import stop_gradient, widened
+from sdgraph.ops.elementwise.comparison import where
+from sdgraph.ops.elementwise.exponential import exp, expm1
+from sdgraph.ops.layout.joining import AxisConfig
+from sdgraph.ops.reductions.basic import max, sum
+from sdgraph.ops.reductions.logsumexp import log_total, softmax_cotangent
 
 __all__ = ["log_softmax", "softmax", "softmin"]
 

@@ -4,14 +4,14 @@ from sdgraph.base.errors import ConfigError
 from sdgraph.graph.building import builder
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.casting import stop_gradient, widened
-from sdgraph.ops.comparison import where
 from sdgraph.ops.creation import iota
+from sdgraph.ops.elementwise.casting import stop_gradient, widened
+from sdgraph.ops.elementwise.comparison import where
+from sdgraph.ops.layout.views import aligned_with
 from sdgraph.ops.nn.arguments import as_mode
 from sdgraph.ops.nn.softmax import softmax
 from sdgraph.ops.random import uniform, with_gumbel_noise
-from sdgraph.ops.reductions import argmax
-from sdgraph.ops.views import aligned_with
+from sdgraph.ops.reductions.basic import argmax
 
 __all__ = ["gumbel_softmax", "rrelu"]
 

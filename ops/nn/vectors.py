@@ -9,15 +9,15 @@ from sdgraph.base.shapes import Axes, broadcast_shapes, require_shape
 from sdgraph.graph.building import builder
 from sdgraph.graph.operands import as_variables, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.arithmetic import maximum
-from sdgraph.ops.casting import widened
 from sdgraph.ops.creation import iota
-from sdgraph.ops.joining import concat, stack
-from sdgraph.ops.reductions import sum
-from sdgraph.ops.slicing import slice_axis
-from sdgraph.ops.statistics import unit_for_powers, unscaled_norm
-from sdgraph.ops.trigonometry import cos, sin
-from sdgraph.ops.views import broadcast_to, expand_dims, reshape
+from sdgraph.ops.elementwise.arithmetic import maximum
+from sdgraph.ops.elementwise.casting import widened
+from sdgraph.ops.elementwise.trigonometry import cos, sin
+from sdgraph.ops.layout.joining import concat, stack
+from sdgraph.ops.layout.slicing import slice_axis
+from sdgraph.ops.layout.views import broadcast_to, expand_dims, reshape
+from sdgraph.ops.reductions.basic import sum
+from sdgraph.ops.reductions.statistics import unit_for_powers, unscaled_norm
 
 __all__ = ["cosine_similarity", "normalize", "rotary_embedding"]
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from sdgraph.base.shapes import Shape, require_rank
 from sdgraph.graph.config import Config
 from sdgraph.graph.variable import Variable
-from sdgraph.ops.views import moveaxis
+from sdgraph.ops.layout.views import moveaxis
 
 PerAxis = int | tuple[int, ...]
 PaddingLike = str | int | tuple[int | tuple[int, int], ...]

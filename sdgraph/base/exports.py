@@ -13,15 +13,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def star_exports(package: str) -> list[str]:
     """The names in the `__all__` of the package's modules that the package itself has imported."""
     namespace = vars(sys.modules[package])
-    modules = [
-        found for name, found in list(sys.modules.items()) if name.rpartition(".")[0] == package
-    ]
+    modules = [found for name, found in list(sys.modules.items()) if name.startswith(package + ".")]
     return sorted(
         {
             name
             for module in modules
             for name in getattr(module, "__all__", ())
-            if namespace.get(name) is getattr(module, name)
+            if name in namespace and namespace[name] is getattr(module, name)
         }
     )
 

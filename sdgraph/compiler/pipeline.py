@@ -5,17 +5,17 @@ from functools import partial
 
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Sizes, evaluate
-from sdgraph.compiler.barriers import place_barriers
-from sdgraph.compiler.buffers import assign_buffers, measure
-from sdgraph.compiler.expand import expand
-from sdgraph.compiler.fold import fold
-from sdgraph.compiler.fuse import Fused
-from sdgraph.compiler.nan_checks import check_for_nan
-from sdgraph.compiler.nest import nest
+from sdgraph.compiler.fusion.fuse import Fused
+from sdgraph.compiler.passes.cse import share
+from sdgraph.compiler.passes.expand import expand
+from sdgraph.compiler.passes.fold import fold
+from sdgraph.compiler.passes.lower_loops import nest
+from sdgraph.compiler.passes.nan_checks import check_for_nan
+from sdgraph.compiler.passes.prune import prune
 from sdgraph.compiler.plan import Buffer, Dispatch, Loop, Plan, Step
-from sdgraph.compiler.program import Program
-from sdgraph.compiler.prune import prune
-from sdgraph.compiler.schedule import (
+from sdgraph.compiler.planning.barriers import place_barriers
+from sdgraph.compiler.planning.buffers import assign_buffers, measure
+from sdgraph.compiler.planning.schedule import (
     Choice,
     Scheduled,
     ScheduledLoop,
@@ -23,10 +23,10 @@ from sdgraph.compiler.schedule import (
     bound_ranges,
     schedule,
 )
-from sdgraph.compiler.share import share
-from sdgraph.compiler.verify import verify_plan
-from sdgraph.kernels.kernel import STATUS
-from sdgraph.kernels.values import Tensor
+from sdgraph.compiler.planning.verify import verify_plan
+from sdgraph.compiler.program import Program
+from sdgraph.kernels.codegen.kernel import STATUS
+from sdgraph.kernels.codegen.values import Tensor
 
 
 def lower(

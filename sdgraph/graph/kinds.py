@@ -12,12 +12,17 @@ from sdgraph.base.shapes import ArrayType, Shape, broadcast_shapes
 from sdgraph.graph.op import Op, Variables, register_op
 from sdgraph.graph.operands import promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.code import Code
-from sdgraph.kernels.index import Index, broadcast_index, broadcast_repeat, broadcast_rereads
-from sdgraph.kernels.kernel import Epilogue, Kernel
-from sdgraph.kernels.rows import Reduction
-from sdgraph.kernels.scalars import Expr, wgsl_type, wrap
-from sdgraph.kernels.values import Result, Tensor, Value
+from sdgraph.kernels.codegen.code import Code
+from sdgraph.kernels.codegen.index import (
+    Index,
+    broadcast_index,
+    broadcast_repeat,
+    broadcast_rereads,
+)
+from sdgraph.kernels.codegen.kernel import Epilogue, Kernel
+from sdgraph.kernels.codegen.scalars import Expr, wgsl_type, wrap
+from sdgraph.kernels.codegen.values import Result, Tensor, Value
+from sdgraph.kernels.templates.reduction import Reduction
 
 
 class PrimitiveOp(Op):

@@ -18,7 +18,7 @@ from sdgraph.graph.config import Config, resolve
 from sdgraph.graph.operands import as_variables, graph_of
 from sdgraph.graph.registry import Registry
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.custom import Shader
+from sdgraph.kernels.templates.user_shader import Shader
 
 Variables = Sequence[Variable]
 Gradients = Sequence[Variable | None]

@@ -18,7 +18,7 @@ from sdgraph.layers.parameters import features, layer
 from sdgraph.ops import minimum, nn
 from sdgraph.ops.creation import iota
 from sdgraph.ops.nn.arguments import as_count
-from sdgraph.ops.nn.multi_head_config import AttentionConfig
+from sdgraph.ops.nn.attention.multi_head_config import AttentionConfig
 
 __all__ = ["multi_head_attention"]
 

@@ -15,7 +15,7 @@ from sdgraph.graph.variable import Variable
 from sdgraph.layers.parameters import layer, width
 from sdgraph.ops import nn
 from sdgraph.ops.nn.arguments import as_count
-from sdgraph.ops.nn.convolution_config import (
+from sdgraph.ops.nn.conv.config import (
     Conv1DConfig,
     Conv2DConfig,
     Conv3DConfig,

@@ -17,10 +17,10 @@ from sdgraph.graph.building import transaction
 from sdgraph.graph.operands import as_variables, graph_of, is_scalar
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.graph.walk import Structure
-from sdgraph.runtime.device import Device, as_device
-from sdgraph.runtime.feeds import Feeds
-from sdgraph.runtime.profile import Profile
-from sdgraph.runtime.runners import GpuRunner, NumpyRunner, Planner
+from sdgraph.runtime.devices import Device, as_device
+from sdgraph.runtime.execution.feeds import Feeds
+from sdgraph.runtime.execution.profile import Profile
+from sdgraph.runtime.execution.runners import GpuRunner, NumpyRunner, Planner
 
 #: The executors that `run` keeps for each graph.
 _KEPT_EXECUTORS = 16

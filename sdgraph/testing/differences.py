@@ -14,9 +14,9 @@ from sdgraph.base.dtypes import Array, float16, float32, float64
 from sdgraph.graph.op import Variables
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import needed_nodes, needed_variables, replay
-from sdgraph.ops.views import reshape
-from sdgraph.runtime.device import Device
-from sdgraph.runtime.feeds import Feeds
+from sdgraph.ops.layout.views import reshape
+from sdgraph.runtime.devices import Device
+from sdgraph.runtime.execution.feeds import Feeds
 from sdgraph.testing.probes import Widened, compiled, program_for, runs_on_numpy
 
 #: Multiples of the step at which rounding and curvature are expected to balance.

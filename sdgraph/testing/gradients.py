@@ -15,10 +15,10 @@ from sdgraph.graph.operands import graph_of
 from sdgraph.graph.tape import new_tape, recording
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import Structure, copy_nodes, needed_nodes
-from sdgraph.ops.reductions import sum as sum_
-from sdgraph.ops.views import reshape
-from sdgraph.runtime.device import Device, as_device
-from sdgraph.runtime.feeds import Feeds
+from sdgraph.ops.layout.views import reshape
+from sdgraph.ops.reductions.basic import sum as sum_
+from sdgraph.runtime.devices import Device, as_device
+from sdgraph.runtime.execution.feeds import Feeds
 from sdgraph.testing.differences import Differences, coarsest_precision, norm, typical_size
 from sdgraph.testing.probes import compiled, failing_as_assertion, program_for, runs_as_shaders
 

@@ -13,7 +13,7 @@ from sdgraph.base.shapes import evaluate_shape
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import Op, Variables
 from sdgraph.graph.tape import recording
-from sdgraph.runtime.device import Device, as_device
+from sdgraph.runtime.devices import Device, as_device
 from sdgraph.runtime.executor import Executor, run
 from sdgraph.testing.differences import typical_size
 from sdgraph.testing.gradients import check_gradients

@@ -15,11 +15,11 @@ from sdgraph.graph.op import Variables
 from sdgraph.graph.tape import recording_of
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import needed_nodes
-from sdgraph.runtime.device import Device
-from sdgraph.runtime.evaluator import evaluate
+from sdgraph.runtime.devices import Device
+from sdgraph.runtime.execution.feeds import Feeds, Signature
+from sdgraph.runtime.execution.numpy_evaluator import evaluate
+from sdgraph.runtime.execution.runners import GpuRunner, NumpyRunner, Planner
 from sdgraph.runtime.executor import Executor
-from sdgraph.runtime.feeds import Feeds, Signature
-from sdgraph.runtime.runners import GpuRunner, NumpyRunner, Planner
 
 
 @contextmanager

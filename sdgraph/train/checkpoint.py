@@ -18,12 +18,12 @@ from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.optim import Optimizer
 from sdgraph.serialization.paths import PathLike
-from sdgraph.serialization.sdg import load_checkpoint, save_checkpoint
+from sdgraph.serialization.sdg.files import load_checkpoint, save_checkpoint
 from sdgraph.train.annex import Annex
-from sdgraph.train.descent import EMPTY_UPDATES
-from sdgraph.train.groups import Group
-from sdgraph.train.journal import Journal, Place
-from sdgraph.train.stepper import TrainerConfig
+from sdgraph.train.loop.step_log import Journal, Place
+from sdgraph.train.step.parameter_groups import Group
+from sdgraph.train.step.stepper import TrainerConfig
+from sdgraph.train.step.updates import EMPTY_UPDATES
 
 _Series = tuple[tuple[str, tuple[float, ...]], ...]
 

@@ -14,21 +14,22 @@ from sdgraph.graph.building import transaction
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import Structure
 from sdgraph.optim import Optimizer
-from sdgraph.runtime.device import Device
+from sdgraph.runtime.devices import Device
+from sdgraph.runtime.execution.feeds import Feeds
 from sdgraph.runtime.executor import Executor
-from sdgraph.runtime.feeds import Feeds
 from sdgraph.serialization.paths import PathLike
-from sdgraph.train import checkpoint, inference
+from sdgraph.train import checkpoint
 from sdgraph.train.annex import Annex
-from sdgraph.train.data import Arrays, Data, Rows, Stream, as_source, require_count
-from sdgraph.train.fitting import Fitting
-from sdgraph.train.groups import Group, parameter_groups
-from sdgraph.train.history import History
-from sdgraph.train.journal import Journal
-from sdgraph.train.listeners import Listener, as_listeners
-from sdgraph.train.measures import Measures, Metrics
-from sdgraph.train.ranks import Ranks
-from sdgraph.train.stepper import Stepper, TrainerConfig, depends_on
+from sdgraph.train.distributed.ranks import Ranks
+from sdgraph.train.loop import inference
+from sdgraph.train.loop.data import Arrays, Data, Rows, Stream, as_source, require_count
+from sdgraph.train.loop.fitting import Fitting
+from sdgraph.train.loop.history import History
+from sdgraph.train.loop.listeners import Listener, as_listeners
+from sdgraph.train.loop.metric_sums import Measures, Metrics
+from sdgraph.train.loop.step_log import Journal
+from sdgraph.train.step.parameter_groups import Group, parameter_groups
+from sdgraph.train.step.stepper import Stepper, TrainerConfig, depends_on
 
 #: The sets of metrics, and of outputs, whose executors a trainer keeps.
 _KEPT = 8

@@ -14,7 +14,7 @@ from onnx.backend import base
 
 from sdgraph.base.dtypes import Array, to_array
 from sdgraph.base.errors import DeviceError, DTypeError, FeedError, FormatError, UnsupportedError
-from sdgraph.runtime.device import Device, as_device
+from sdgraph.runtime.devices import Device, as_device
 from sdgraph.runtime.executor import Executor
 from sdgraph.serialization.onnx.importer import declared_type, fed_inputs, import_model
 from sdgraph.serialization.onnx.reading import read_model

@@ -11,8 +11,8 @@ from sdgraph.base import dims
 from sdgraph.base.dims import Dim, Symbol
 from sdgraph.base.dtypes import int64
 from sdgraph.base.errors import GraphError, UnsupportedError
+from sdgraph.compiler.passes.prune import prune
 from sdgraph.compiler.program import Program, select
-from sdgraph.compiler.prune import prune
 from sdgraph.graph.cell import Cell
 from sdgraph.graph.names import is_generated
 from sdgraph.graph.operands import graph_of

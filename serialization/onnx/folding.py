@@ -18,7 +18,7 @@ from sdgraph.base.dtypes import bool_, float32, float64, int32, int64
 from sdgraph.compiler.pipeline import lower
 from sdgraph.compiler.program import select
 from sdgraph.graph.graph import Graph
-from sdgraph.runtime.evaluator import evaluate
+from sdgraph.runtime.execution.numpy_evaluator import evaluate
 from sdgraph.serialization.onnx.reading import element_dtype
 from sdgraph.serialization.onnx.table import Converter
 from sdgraph.serialization.onnx.values import MAX_KNOWN_SIZE, UNBOUNDED, Origin, Value

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from sdgraph.base.errors import UnsupportedError
-from sdgraph.compiler.fold import fold
-from sdgraph.compiler.nest import nest
+from sdgraph.compiler.passes.cse import share
+from sdgraph.compiler.passes.fold import fold
+from sdgraph.compiler.passes.lower_loops import nest
+from sdgraph.compiler.passes.prune import prune
 from sdgraph.compiler.program import Program, Repeat, rewrite
-from sdgraph.compiler.prune import prune
-from sdgraph.compiler.share import share
 from sdgraph.graph.inference import expand_node
 from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import literal_of

@@ -4,10 +4,10 @@ import pytest
 
 import sdgraph as sd
 from sdgraph.cli.check_cases import FAMILIES, Inputs
-from sdgraph.kernels.custom import UserKernel
-from sdgraph.kernels.kernel import Kernel
-from sdgraph.runtime import adapters
-from sdgraph.runtime.gpu import Gpu
+from sdgraph.kernels.codegen.kernel import Kernel
+from sdgraph.kernels.templates.user_shader import UserKernel
+from sdgraph.runtime.device import adapters
+from sdgraph.runtime.device.gpu import Gpu
 
 
 def plant(monkeypatch, right, wrong):

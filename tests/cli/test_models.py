@@ -16,7 +16,7 @@ from onnx.reference import ReferenceEvaluator
 
 import sdgraph as sd
 from sdgraph.cli import main
-from sdgraph.runtime import adapters
+from sdgraph.runtime.device import adapters
 from tests.test_layering import ROOT
 
 X = np.arange(6.0).reshape(3, 2) - 2

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdgraph as sd
-from sdgraph.compiler import costs
+from sdgraph.compiler.planning import costs
 from tests.ops.record import assert_close
 from tests.properties.graphs import Sample, examples, recipes
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sdgraph as sd
-from sdgraph.kernels.contraction import Contraction
+from sdgraph.kernels.templates.contraction import Contraction
 
 
 def near_twins(g):
@@ -35,7 +35,7 @@ def test_twins_change_nothing_in_a_plan(g, monkeypatch, schedule):
         return str(found), [(step.wgsl, step.uniforms) for step in found.dispatches]
 
     shared = plan()
-    monkeypatch.setattr("sdgraph.compiler.fuse.form_of", lambda *_: None)
+    monkeypatch.setattr("sdgraph.compiler.fusion.fuse.form_of", lambda *_: None)
     assert shared == plan()
 
 

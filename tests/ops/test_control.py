@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import sdgraph as sd
-from sdgraph.compiler import inlining
-from sdgraph.runtime.commands import Commands
+from sdgraph.compiler.fusion import inlining
+from sdgraph.runtime.device.commands import Commands
 from tests.ops.record import assert_close
 from tests.runtime.test_executor import spent
 

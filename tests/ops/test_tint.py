@@ -31,7 +31,9 @@ def tint():
 
 
 def test_it_does_refuse_what_wgpu_lets_through(g, tint, monkeypatch):
-    monkeypatch.setattr("sdgraph.kernels.scalars._float_text", lambda number: f"{number:.9g}f")
+    monkeypatch.setattr(
+        "sdgraph.kernels.codegen.scalars._float_text", lambda number: f"{number:.9g}f"
+    )
     with pytest.raises(RuntimeError, match="cannot be represented"):
         tint(sd.Executor(g.parameter("x", (4,)) * sd.finfo("float32").max), {})
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdgraph.base import dims
-from sdgraph.kernels import index as indices
+from sdgraph.kernels.codegen import index as indices
 from tests.properties.graphs import examples
 
 seeds = st.integers(0, 2**32)

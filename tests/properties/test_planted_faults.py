@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 
 import sdgraph as sd
-from sdgraph.compiler import barriers, ordering, pipeline
-from sdgraph.ops.views import Permute
+from sdgraph.compiler import pipeline
+from sdgraph.compiler.fusion import ordering
+from sdgraph.compiler.planning import barriers
+from sdgraph.ops.layout.views import Permute
 from tests.properties.graphs import Sample, numbered_recipe
 from tests.properties.variants import Variant
 

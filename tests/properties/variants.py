@@ -8,7 +8,8 @@ from unittest import mock
 from hypothesis import strategies as st
 
 import sdgraph as sd
-from sdgraph.compiler import grouping, inlining, pipeline
+from sdgraph.compiler import pipeline
+from sdgraph.compiler.fusion import grouping, inlining
 from sdgraph.testing.probes import run_over_garbage
 
 #: The most nodes in a piece and in a kernel. None keeps the compiler's own bounds.

@@ -145,7 +145,7 @@ def test_fill_and_copy_of_every_dtype(dev, dtype, value):
 
 
 def test_a_large_fill_goes_in_parts(dev, monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.context._FILL_BYTES", 1024)
+    monkeypatch.setattr("sdgraph.runtime.contexts.context._FILL_BYTES", 1024)
     array = dev.zeros(700, "int64")
     with dev.context() as ctx:
         ctx.fill(array, -(2**33))

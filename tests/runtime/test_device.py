@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import sdgraph as sd
-from sdgraph.runtime import adapters
+from sdgraph.runtime.device import adapters
 from tests.test_layering import ROOT
 
 
@@ -69,7 +69,7 @@ def test_bad_arguments(arguments, error):
 
 def test_with_no_adapter_auto_warns_once_and_wgpu_refuses():
     code = """
-from sdgraph.runtime import adapters
+from sdgraph.runtime.device import adapters
 adapters._adapters = list
 sd.Trainer(sd.Graph().parameter("w", value=1.0) ** 2, sd.optim.SGD(0.1)).step({})
 for _ in range(2):

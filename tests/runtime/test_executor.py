@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import sdgraph as sd
-from sdgraph.runtime import runners
-from sdgraph.runtime.bound import BoundPlan
+from sdgraph.runtime.execution import runners
+from sdgraph.runtime.execution.bound_plan import BoundPlan
 from tests.ops.record import assert_close
 
 

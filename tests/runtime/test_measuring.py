@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import sdgraph as sd
-from sdgraph.kernels.contraction import Contraction
-from sdgraph.runtime import tuning
+from sdgraph.kernels.templates.contraction import Contraction
+from sdgraph.runtime.execution import tuning
 from tests.ops.record import assert_close
 
 

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 import sdgraph as sd
 from sdgraph.serialization import limits
-from sdgraph.serialization.sdg import save_checkpoint
+from sdgraph.serialization.sdg.files import save_checkpoint
 from tests.serialization.fuzz import Fuzzer
 from tests.serialization.graphs import read_parts, write_parts
 

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 import sdgraph as sd
 from sdgraph.graph.op import OPS
-from sdgraph.serialization.sdg import load_checkpoint, save_checkpoint
+from sdgraph.serialization.sdg.files import load_checkpoint, save_checkpoint
 from tests.ops.record import assert_close
 from tests.serialization import sample
 from tests.serialization.graphs import account, reloaded

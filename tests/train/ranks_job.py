@@ -42,12 +42,12 @@ def results(comm, folder):
         trainer.fit(data, epochs=2, batch_size=16, shuffle=False)
         note(f"nothing but padding, accumulating {accumulate}", trainer)
 
-    with mock.patch("sdgraph.train.exchange._BUCKET_ELEMENTS", 30):
+    with mock.patch("sdgraph.train.distributed.all_reduce._BUCKET_ELEMENTS", 30):
         trainer = make_trainer(comm=comm)
     trainer.fit(make_data(), batch_size=15)
     note("several buckets", trainer)
 
-    with mock.patch("sdgraph.train.ranks._PIECE_BYTES", 24):
+    with mock.patch("sdgraph.train.distributed.ranks._PIECE_BYTES", 24):
         trainer = make_trainer(seed=rank, comm=comm)
         trainer.fit(make_data(), batch_size=15)
     note("several pieces", trainer)

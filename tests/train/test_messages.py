@@ -5,7 +5,7 @@ import sys
 import numpy as np
 from numpy.testing import assert_array_equal
 
-from sdgraph.train import ranks
+from sdgraph.train.distributed import ranks
 
 LIMIT = 64
 

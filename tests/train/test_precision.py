@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sdgraph as sd
-from sdgraph.train.precision import WIDE_RANGE
+from sdgraph.train.step.mixed_precision import WIDE_RANGE
 from tests.train.networks import make_data, make_trainer, tanh_network, weights
 
 DATA = make_data()

@@ -106,14 +106,14 @@ def test_a_failed_step_is_raised_in_fit_and_not_in_the_thread_that_saves(tmp_pat
 
 
 def test_training_goes_on_while_the_file_is_written(tmp_path, monkeypatch):
-    from sdgraph.serialization import container
+    from sdgraph.serialization import safetensors_file
 
     def write_after_a_step(*arguments):
         pool.submit(trainer.step, make_data()).result(timeout=60)
         write(*arguments)
 
-    trainer, write = make_trainer(), container.save_file
-    monkeypatch.setattr(container, "save_file", write_after_a_step)
+    trainer, write = make_trainer(), safetensors_file.save_file
+    monkeypatch.setattr(safetensors_file, "save_file", write_after_a_step)
     with ThreadPoolExecutor(1) as pool:
         trainer.save(tmp_path / "state.sdg")
     assert (trainer.steps, sd.Trainer.load(tmp_path / "state.sdg").steps) == (1, 0)

@@ -10,7 +10,7 @@ from sdgraph.base.errors import FormatError
 from sdgraph.base.shapes import Shape, as_axis
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
-from sdgraph.ops.slicing import slice_axis
+from sdgraph.ops.layout.slicing import slice_axis
 from sdgraph.serialization.onnx.table import FIRST, Ints, OneSize, converts, option
 from sdgraph.serialization.onnx.values import Value
 

@@ -7,8 +7,8 @@ from sdgraph.base.dtypes import accumulator, int64
 from sdgraph.base.shapes import as_axes, as_axis, size_of
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
-from sdgraph.ops.reductions import Extreme, Infimum, Supremum, reduce_config
-from sdgraph.ops.slicing import slice_axis
+from sdgraph.ops.layout.slicing import slice_axis
+from sdgraph.ops.reductions.basic import Extreme, Infimum, Supremum, reduce_config
 from sdgraph.serialization.onnx.converters.elementwise import divide
 from sdgraph.serialization.onnx.table import Int, Ints, converts
 

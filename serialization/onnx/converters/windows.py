@@ -12,8 +12,8 @@ from sdgraph.base.shapes import Shape, size_of
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.ops import nn
-from sdgraph.ops.nn.pooling import MaxPool
-from sdgraph.ops.nn.windows import place_window
+from sdgraph.ops.nn.conv.conv_windows import place_window
+from sdgraph.ops.nn.pool.pooling import MaxPool
 from sdgraph.serialization.onnx.converters.layout import pad
 from sdgraph.serialization.onnx.converters.reductions import lp_norm
 from sdgraph.serialization.onnx.table import Ints, SizeList, converts, option

@@ -10,7 +10,7 @@ import numpy as np
 
 from sdgraph.base.dtypes import float64, int32, int64, uint8
 from sdgraph.base.shapes import size_of
-from sdgraph.kernels.threefry import INJECTIONS, PARITY, ROTATIONS
+from sdgraph.kernels.codegen.threefry import INJECTIONS, PARITY, ROTATIONS
 from sdgraph.ops.nn.dropout import PRECISION
 from sdgraph.serialization.onnx.exporters.idioms import is_nan, where, wide
 from sdgraph.serialization.onnx.exporters.table import Call, exports

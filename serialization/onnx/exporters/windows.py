@@ -14,8 +14,8 @@ from sdgraph.base.dtypes import int64
 from sdgraph.base.shapes import Shape, as_axis, size_of
 from sdgraph.graph.op import OPS, Variables
 from sdgraph.graph.variable import Variable
-from sdgraph.ops.nn.windows import Slide, Window, place_window
-from sdgraph.ops.views import reshape
+from sdgraph.ops.layout.views import reshape
+from sdgraph.ops.nn.conv.conv_windows import Slide, Window, place_window
 from sdgraph.serialization.onnx.exporters.idioms import column, gather_or_fill, padded
 from sdgraph.serialization.onnx.exporters.layers import is_ordinary
 from sdgraph.serialization.onnx.exporters.table import Call, exports, rewrites

@@ -1,0 +1,345 @@
+"""Builds the text of one shader.
+
+Pure expressions are printed once, in the outermost block that knows all their operands. So an op
+may ask for an element wherever it likes, and repeats and loop invariants cost nothing.
+"""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from sdgraph.base import dims
+from sdgraph.base.dims import Atom, Dim, Quotient, Size
+from sdgraph.base.dtypes import DType, bool_, float16, int32
+from sdgraph.base.polynomials import format_terms
+from sdgraph.kernels.codegen import library
+from sdgraph.kernels.codegen.index import Counter, Word, counter, setting
+from sdgraph.kernels.codegen.kernel import STATUS, Launch
+from sdgraph.kernels.codegen.scalars import Expr, literal, select, wgsl_type
+from sdgraph.kernels.codegen.storage import VECTOR, Binding, can_vectorise
+from sdgraph.kernels.codegen.values import Result, Tensor
+
+_NAME = re.compile(r"[A-Za-z_]\w*")
+_INDENT = "    "
+# On lavapipe, `local_invocation_index` would cost an elementwise kernel a third of its speed.
+_MAIN = """\
+@compute @workgroup_size({size})
+fn main(
+    @builtin(workgroup_id) workgroup_id: vec3<u32>,
+    @builtin(num_workgroups) workgroup_count: vec3<u32>,
+    @builtin(local_invocation_id) local_id: vec3<u32>,
+)"""
+_WORKGROUP = "i32(workgroup_id.y * workgroup_count.x + workgroup_id.x)"
+_SIZES = "struct Sizes { "
+
+
+@dataclass
+class _Block:
+    """Statements between braces, and what is known inside them."""
+
+    names: set[str]
+    lines: list[str] = field(default_factory=list)
+    known: dict[Hashable, Expr] = field(default_factory=dict)
+
+
+class Code:
+    """A shader under construction: functions first, then `main`, then `finish`.
+
+    With `vectorise`, a load whose address is a multiple of four plus a constant becomes part of
+    one `vec4` load, which its neighbours share. A template that asks for four elements in a row
+    therefore gets vector loads wherever the layout allows, through any chain of views.
+
+    With `rolled`, the driver cannot unroll a loop that ends at a `bound`. On a software adapter an
+    unrolled loop is at best a tenth faster, and takes up to ten times as long to build.
+    """
+
+    def __init__(
+        self, workgroup_size: int, *, vectorise: bool = False, rolled: bool = False
+    ) -> None:
+        self.workgroup_size = workgroup_size
+        #: The elements that the template has computed at its current position.
+        self.results: dict[Result, Expr] = {}
+        #: The addresses that have been loaded.
+        self.loads: set[tuple[Tensor, Size]] = set()
+        self._vectorise, self._rolled = vectorise, rolled
+        self._bindings: dict[Tensor, Binding] = {}
+        self._uniforms: dict[Atom, str] = {}
+        self._declarations: list[str] = []
+        self._blocks: list[_Block] = []
+        self._count = 0
+        self._checks = False
+        self._guards = False
+
+    # Structure
+
+    def declare(self, text: str) -> None:
+        """Add text at module scope, such as workgroup memory or a fixed function."""
+        self._declarations.append(textwrap.dedent(text).strip())
+
+    @contextmanager
+    def function(self, signature: str) -> Iterator[None]:
+        """Print a function. Its parameters may be used as counters."""
+        self._count = 0
+        self._blocks = [_Block(set())]
+        yield
+        body = textwrap.indent("\n".join(self._blocks.pop().lines), _INDENT)
+        self._declarations.append(f"{signature} {{\n{body}\n}}")
+
+    @contextmanager
+    def main(self) -> Iterator[None]:
+        """Print the entry point, which has the `i32`s `workgroup`, `local` and `invocation`."""
+        with self.function(_MAIN.format(size=self.workgroup_size)):
+            self.line(f"""
+                let workgroup = {_WORKGROUP};
+                let local = i32(local_id.x);
+                let invocation = workgroup * {self.workgroup_size} + local;
+                unknown_zero = workgroup_id.z << 29u;
+            """)
+            yield
+
+    @contextmanager
+    def block(self, header: str, *names: str) -> Iterator[None]:
+        """Print `header { ... }`, where the header declares `names`."""
+        self._blocks.append(_Block(set(names)))
+        yield
+        body = textwrap.indent("\n".join(self._blocks.pop().lines), _INDENT)
+        self._blocks[-1].lines.append(f"{header} {{\n{body}\n}}".lstrip())
+
+    @contextmanager
+    def loop(
+        self, name: str, extent: Size, start: str = "0", stop: str | None = None, step: int = 1
+    ) -> Iterator[Size]:
+        """Print a loop over all or part of `[0, extent)`, and give its counter."""
+        stop = stop or self.index(extent)
+        with self.block(f"for (var {name} = {start}; {name} < {stop}; {name} += {step})", name):
+            yield counter(name, extent)
+
+    def bound(self, stop: str | int) -> str:
+        """The end of a loop in `main`. If `rolled`, it adds a zero that the driver cannot see."""
+        return f"{stop} + i32(workgroup_id.z)" if self._rolled else str(stop)
+
+    def line(self, text: str) -> None:
+        """Print statements as they are.
+
+        Names that they declare are taken to be known in the whole function. Inside a block, pass
+        a value on to ops through `snapshot` or `counter`.
+        """
+        self._blocks[-1].lines.append(textwrap.dedent(text).strip())
+
+    # Expressions
+
+    def let(self, text: str, dtype: DType) -> Expr:
+        """Name an expression whose operands never change."""
+        if _NAME.fullmatch(text):
+            return Expr(text, dtype)
+        return self._let(text, dtype, "v")
+
+    def snapshot(self, text: str, dtype: DType) -> Expr:
+        """Name the value that an expression has here and now, as for an accumulator."""
+        return Expr(self._assign(self._blocks[-1], "v", text), dtype)
+
+    def variable(self, name: str, initial: Expr) -> None:
+        """Declare a mutable variable, such as an accumulator."""
+        self.line(f"var {name}: {wgsl_type(initial.dtype)} = {initial};")
+
+    def counter(self, name: str, text: str, extent: Size) -> Size:
+        """Declare an `i32` that lies in `[0, extent)`, and give it as an index."""
+        self._blocks[-1].names.add(name)
+        self.line(f"let {name} = {text};")
+        return counter(name, extent)
+
+    def own_position(self, count: Size) -> Size:
+        """Give each of `count` invocations its number, and end those that are left over."""
+        self.line(f"if (invocation >= {self.index(count)}) {{ return; }}")
+        return self.counter("own", "invocation", count)
+
+    def remember(self, key: Hashable, compute: Callable[[], Expr]) -> Expr:
+        """`compute()`, unless an enclosing block has its result under `key`."""
+        for block in self._blocks:
+            if key in block.known:
+                return block.known[key]
+        found = self._blocks[-1].known[key] = compute()
+        return found
+
+    def constant(self, value: float, dtype: DType) -> Expr:
+        """A number of `dtype`."""
+        return self.let(literal(value, dtype), dtype)
+
+    def size(self, size: Dim, dtype: DType) -> Expr:
+        """A symbolic size as an int32, an int64 or a float32."""
+        words = [self.index(Dim.of(Word(size, dtype, n))) for n in range(dtype.itemsize // 4)]
+        bits = words[0] if len(words) == 1 else f"vec2({', '.join(words)})"
+        return self.let(bits if dtype == int32 else f"bitcast<{wgsl_type(dtype)}>({bits})", dtype)
+
+    def zero(self, dtype: DType) -> Expr:
+        """The zero of `dtype`."""
+        return self.constant(0, dtype)
+
+    def select(self, condition: str, if_true: Expr, if_false: Expr) -> Expr:
+        """One of two values. The other may be anything, even read from outside its array."""
+        if condition in ("true", "false"):
+            return if_true if condition == "true" else if_false
+        return self.let(select(if_false, if_true, condition), if_true.dtype)
+
+    # Indices
+
+    def index(self, index: Size) -> str:
+        """An index or a size as an `i32` that needs no parentheses."""
+        text = format_terms(dims.terms(index), self._atom)
+        if isinstance(index, Dim) and index.atom is None:
+            return self._let(text, int32, "i")
+        return f"({text})" if text.startswith("-") else text
+
+    def as_index(self, value: Expr, extent: Size) -> Size:
+        """An int32 element, known to lie in `[0, extent)`, as an index."""
+        return counter(value, extent)
+
+    def nonnegative(self, *indices: Size) -> Expr:
+        """Whether all of `indices` are at least zero. What can be proved is not tested."""
+        open_ = [index for index in indices if not dims.is_nonnegative(index)]
+        if any(dims.is_nonnegative(-index - 1) for index in open_):
+            return Expr("false", bool_)
+        return self.let(" & ".join(f"({self.index(i)} >= 0)" for i in open_) or "true", bool_)
+
+    # Memory
+
+    def load(self, tensor: Tensor, address: Size) -> Expr:
+        """An element of a tensor that no earlier statement of this shader has written.
+
+        The address of a load that is masked off may be out of range, and it then gives anything.
+        """
+        if tensor.size == 0 or (isinstance(address, int) and address < 0):
+            return self.zero(tensor.dtype)
+        self.loads.add((tensor, address))
+        lane = address % VECTOR if self._vectorise else None
+        binding = self._bind(tensor, vector=isinstance(lane, int))
+        if binding.vector and isinstance(lane, int):
+            group = self.let(binding.read_vector(self._from_zero(address // VECTOR)), tensor.dtype)
+            return Expr(f"{group}.{'xyzw'[lane]}", tensor.dtype)
+        return self.let(binding.read(self._from_zero(address)), tensor.dtype)
+
+    def reload(self, tensor: Tensor, address: Size) -> Expr:
+        """An element of a tensor that this shader also writes, as it is here and now."""
+        assert self._bindings[tensor].written, "will_store must come first"
+        return self.snapshot(self._bindings[tensor].read(self.index(address)), tensor.dtype)
+
+    def will_store(self, tensor: Tensor, width: int) -> None:
+        """Announce stores of `width` elements, before any load from the same tensor."""
+        binding = self._bind(tensor, vector=width == VECTOR)
+        binding.written = True
+        binding.atomic = tensor.dtype == float16 and not binding.vector
+        assert width == VECTOR or not binding.vector, "writing part of a vector would race"
+
+    def store(self, tensor: Tensor, address: Size, values: Sequence[str]) -> None:
+        """Write one element, or four at an address that is a multiple of four."""
+        self.will_store(tensor, len(values))
+        binding = self._bindings[tensor]
+        if binding.vector:
+            lines = [binding.write_vector(self.index(address // VECTOR), values)]
+        else:
+            lines = [binding.write(self.index(address + n), x) for n, x in enumerate(values)]
+        self._guards |= tensor.guarded
+        for line in lines:
+            self.line(f"if (status == 0u) {{ {line} }}" if tensor.guarded else line)
+
+    def check(self, condition: str, number: int) -> None:
+        """Record the failure `number`, unless `condition` holds or there has been a failure."""
+        self._checks = True
+        failure = self.index(setting(f"failure{number}", number))
+        first = f"!{condition} && atomicLoad(&status) == 0u"
+        self.line(f"if ({first}) {{ atomicStore(&status, u32({failure})); }}")
+
+    def finish(
+        self, workgroups: Size, *, part: str = "", work: Size = 0, dense: bool = False
+    ) -> Launch:
+        """The shader, to be run by `workgroups` workgroups. See `Launch` for the rest.
+
+        A `dense` kernel is a loop of multiply-adds, and its `work` counts all that it does.
+        """
+        assert not (self._checks and self._guards), "updates must come after checks"
+        bound = [tensor for tensor in self._bindings for _ in range(tensor.segments.count)]
+        reads = [t for t in bound if not self._bindings[t].written] + [STATUS] * self._guards
+        writes = [t for t in bound if self._bindings[t].written] + [STATUS] * self._checks
+        bound = reads + writes
+        header = [self._declaration(tensor, bound.index(tensor)) for tensor in dict.fromkeys(bound)]
+        if self._uniforms:
+            header.append(_uniform(len(bound), self._uniforms.values()))
+        body = "\n\n".join(self._declarations)
+        header.append("var<private> unknown_zero: u32;")
+        return Launch(
+            source="\n\n".join(["\n".join(header), *library.used_by(body), body]) + "\n",
+            reads=tuple(reads),
+            writes=tuple(writes),
+            uniforms=tuple(map(Dim.of, self._uniforms)),
+            workgroups=workgroups,
+            workgroup_size=(self.workgroup_size, 1, 1),
+            part=part,
+            work=work,
+            operations_per_work=1 if dense else Launch.operations_per_work,
+        )
+
+    def _from_zero(self, address: Size) -> str:
+        """A driver may merge nearby loads into one, which is all zeros if it starts below 0."""
+        text = self.index(address)
+        return text if dims.is_nonnegative(address) else self._let(f"max({text}, 0)", int32, "i")
+
+    def _declaration(self, tensor: Tensor, number: int) -> str:
+        if tensor is not STATUS:
+            return self._bindings[tensor].declaration(number)
+        access, kind = ("read_write", "atomic<u32>") if self._checks else ("read", "u32")
+        return f"@group(0) @binding({number}) var<storage, {access}> status: {kind};"
+
+    def _bind(self, tensor: Tensor, vector: bool) -> Binding:
+        if tensor not in self._bindings:
+            vector = vector and can_vectorise(tensor.dtype) and tensor.size % VECTOR == 0
+            name = f"buffer{len(self._bindings)}"
+            self._bindings[tensor] = Binding(name, tensor.dtype, vector, tensor.segments)
+        return self._bindings[tensor]
+
+    def _atom(self, atom: Atom) -> str:
+        if not atom.varies:
+            return "sizes." + self._uniforms.setdefault(atom, f"n{len(self._uniforms)}")
+        if isinstance(atom, Counter):
+            return atom.name
+        first, *rest = map(self.index, atom.operands)
+        if not isinstance(atom, Quotient):
+            return self._let(f"max({first}, 0)", int32, "i")
+        divisor = atom.operands[1]
+        if isinstance(divisor, int) and divisor.bit_count() == 1:
+            return self._let(f"{first} >> {divisor.bit_length() - 1}u", int32, "i")
+        form = "{} / {}" if atom.nonnegative else "floor_divide_index({}, {})"
+        return self._let(form.format(first, *rest), int32, "i")
+
+    def _let(self, text: str, dtype: DType, prefix: str) -> Expr:
+        operands = _NAME.findall(text)
+        inner = (block for block in reversed(self._blocks) if not block.names.isdisjoint(operands))
+        block = next(inner, self._blocks[0])
+        if text not in block.known:
+            block.known[text] = Expr(self._assign(block, prefix, text), dtype)
+        return Expr(block.known[text], dtype)
+
+    def _assign(self, block: _Block, prefix: str, text: str) -> str:
+        name = f"{prefix}_{self._count}"
+        self._count += 1
+        block.names.add(name)
+        block.lines.append(f"let {name} = {text};")
+        return name
+
+
+def starting_at(launch: Launch, first: int) -> Launch:
+    """A launch that `Code` printed, whose workgroups are numbered from `first`, a uniform."""
+    source = launch.source.replace(_WORKGROUP, f"sizes.first + {_WORKGROUP}")
+    if launch.uniforms:
+        source = source.replace(_SIZES, _SIZES + "first: i32, ")
+    else:
+        source = _uniform(len(launch.reads + launch.writes), ["first"]) + "\n" + source
+    return replace(launch, source=source, uniforms=(first, *launch.uniforms))
+
+
+def _uniform(binding: int, names: Iterable[str]) -> str:
+    fields = ", ".join(f"{name}: i32" for name in names)
+    return f"@group(0) @binding({binding}) var<uniform> sizes: Sizes;\n{_SIZES}{fields} }}"

@@ -1,0 +1,93 @@
+"""Arrays as a kernel sees them: functions from an index to an expression.
+
+A value that is computed from others has no memory. Asking for one of its elements prints the
+arithmetic in place, so inlining is all there is to fusion, and a view costs nothing.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from sdgraph.base.dims import Size
+from sdgraph.base.dtypes import DType
+from sdgraph.base.shapes import Shape, size_of
+from sdgraph.kernels.codegen.index import Index, broadcast_index, flatten, reshape_index
+from sdgraph.kernels.codegen.scalars import Expr
+from sdgraph.kernels.codegen.storage import Segments
+
+if TYPE_CHECKING:
+    from sdgraph.kernels.codegen.code import Code
+
+
+@dataclass(eq=False)
+class Value(ABC):
+    """An array whose elements a shader can name."""
+
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> Size:
+        """The number of elements."""
+        return size_of(self.shape)
+
+    @abstractmethod
+    def at(self, code: Code, index: Index) -> Expr:
+        """Print what is needed to get the element at `index`, and return its name."""
+
+    def view(self, shape: Shape, source: Callable[[Index], Index]) -> Value:
+        """The array of `shape` whose element at `index` is this one's at `source(index)`."""
+        return Computed(shape, self.dtype, lambda code, index: self.at(code, source(index)))
+
+    def reshape(self, shape: Shape) -> Value:
+        """The same elements in another shape."""
+        return self.view(shape, lambda index: reshape_index(index, shape, self.shape))
+
+    def broadcast(self, shape: Shape) -> Value:
+        """The same elements, repeated to fill `shape`."""
+        return self.view(shape, lambda index: broadcast_index(index, self.shape))
+
+    def permute(self, axes: tuple[int, ...]) -> Value:
+        """The same elements with the axes in another order."""
+        shape = tuple(self.shape[axis] for axis in axes)
+        return self.view(shape, lambda at: tuple(at[axes.index(n)] for n in range(len(axes))))
+
+
+@dataclass(eq=False)
+class Tensor(Value):
+    """An array in device memory, flat and row-major.
+
+    A `guarded` tensor outlives the run, so it is not written once a check has failed.
+    """
+
+    name: str
+    guarded: bool = False
+    segments: Segments = field(default_factory=Segments)
+
+    def at(self, code: Code, index: Index) -> Expr:
+        return code.load(self, flatten(index, self.shape))
+
+
+@dataclass(eq=False)
+class Computed(Value):
+    """An array whose elements are worked out where they are used."""
+
+    rule: Callable[[Code, Index], Expr]
+
+    def at(self, code: Code, index: Index) -> Expr:
+        return code.remember((self, index), lambda: self.rule(code, index))
+
+
+@dataclass(eq=False)
+class Result(Value):
+    """What a template has just computed, as its epilogue sees it.
+
+    Only the element at the template's current position exists. Fusion admits an epilogue only if
+    that is the one it reads, so the index is not consulted.
+    """
+
+    def at(self, code: Code, index: Index) -> Expr:
+        return code.results[self]

@@ -1,0 +1,1 @@
+"""How the larger templates share their work out on each family of device."""

@@ -1,0 +1,34 @@
+"""The rules of thumb that the schedules of all templates share."""
+
+from sdgraph.base.device_info import DeviceInfo
+from sdgraph.base.dims import Size, Sizes
+from sdgraph.kernels.codegen.storage import VECTOR
+
+#: The invocations that keep a device of each family busy.
+BUSY = {"cpu": 256, "gpu": 1 << 15}
+
+
+def power_of_two(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def vector_width(extent: Size) -> int:
+    """The elements to take at a time along an axis: four, if that is sure to leave none over."""
+    return VECTOR if extent % VECTOR == 0 else 1
+
+
+def typical_sizes(sizes: Sizes) -> Sizes:
+    """Stand-ins for symbolic sizes. What is chosen for these seldom needs a new shader."""
+    return {name: 1 if size == 1 else 64 for name, size in sizes.items()}
+
+
+def default_workgroup_size(device: DeviceInfo) -> int:
+    """A workgroup size for invocations that do not cooperate."""
+    return device.workgroup_size or min(256, device.max_workgroup_size)
+
+
+def workgroup_sizes(device: DeviceInfo) -> list[int]:
+    """The workgroup sizes that are worth trying."""
+    sizes = [device.workgroup_size] if device.workgroup_size else [16, 64, 256, 1024]
+    return [size for size in sizes if size <= device.max_workgroup_size]

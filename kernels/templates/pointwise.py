@@ -1,0 +1,68 @@
+"""The templates with no anchor: every invocation computes one element, or four."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sdgraph.base.device_info import DeviceInfo
+from sdgraph.base.dims import Size, Sizes, ceil_divide
+from sdgraph.kernels.codegen.code import Code
+from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
+from sdgraph.kernels.codegen.values import Tensor, Value
+from sdgraph.kernels.schedules.common import default_workgroup_size, vector_width, workgroup_sizes
+
+
+@dataclass(frozen=True)
+class PointwiseSchedule:
+    """`width` is the number of elements for each invocation."""
+
+    workgroup_size: int
+    width: int
+
+
+@dataclass(eq=False)
+class Pointwise(Kernel[PointwiseSchedule]):
+    """Stores arrays of `size` elements that are computed independently of one another."""
+
+    size: Size
+    epilogue: Epilogue
+
+    def schedule(self, device: DeviceInfo, sizes: Sizes) -> PointwiseSchedule:
+        return PointwiseSchedule(default_workgroup_size(device), vector_width(self.size))
+
+    def candidates(self, device: DeviceInfo, sizes: Sizes) -> list[PointwiseSchedule]:
+        return [
+            PointwiseSchedule(size, vector_width(self.size)) for size in workgroup_sizes(device)
+        ]
+
+    def launches(self, schedule: PointwiseSchedule) -> list[Launch]:
+        code = Code(schedule.workgroup_size, vectorise=schedule.width > 1)
+        count = self.size // schedule.width
+        with code.main():
+            position = code.own_position(count)
+            self.epilogue.write(code, position * schedule.width, [{}] * schedule.width)
+        return [code.finish(ceil_divide(count, schedule.workgroup_size), work=self.size)]
+
+
+@dataclass(eq=False)
+class SideBySide(Kernel[int]):
+    """Stores small arrays of several static sizes, and gives each size a range of invocations.
+
+    Its schedule is the size of a workgroup.
+    """
+
+    stores: Sequence[tuple[Tensor, Value]]
+
+    def schedule(self, device: DeviceInfo, sizes: Sizes) -> int:
+        return default_workgroup_size(device)
+
+    def launches(self, schedule: int) -> list[Launch]:
+        code = Code(schedule)
+        start: Size = 0
+        with code.main():
+            for number, size in enumerate(dict.fromkeys(tensor.size for tensor, _ in self.stores)):
+                epilogue = Epilogue(tuple(store for store in self.stores if store[0].size == size))
+                with code.block(f"if (invocation >= {start} && invocation < {start + size})"):
+                    own = code.counter(f"own{number}", f"invocation - {start}", size)
+                    epilogue.write(code, own, [{}])
+                start += size
+        return [code.finish(ceil_divide(start, schedule), work=start)]

@@ -1,0 +1,1 @@
+"""The ops that only move elements about: reshaping, slicing, joining and padding."""

@@ -1,0 +1,131 @@
+"""Strided slices, and their transpose, which spreads an array out over a larger one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sdgraph.base.dims import Size, minimum
+from sdgraph.base.dtypes import Array, DType, bool_, to_array
+from sdgraph.base.shapes import ArrayType, Shape, require_at_least, require_rank, static
+from sdgraph.graph.config import Config
+from sdgraph.graph.kinds import IndexMapOp
+from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.variable import Variable
+from sdgraph.kernels.codegen.code import Code
+from sdgraph.kernels.codegen.index import Index
+from sdgraph.kernels.codegen.scalars import Expr
+from sdgraph.kernels.codegen.values import Value
+from sdgraph.ops.layout.views import with_size
+
+
+@dataclass(frozen=True)
+class SliceConfig(Config):
+    """Position `i` of the smaller array is `start + step * i` of the larger, along each axis.
+
+    `shape` is the output's.
+    """
+
+    starts: Shape
+    steps: tuple[int, ...]
+    shape: Shape
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("steps", 0 not in self.steps, "all different from 0")
+        self.require("starts", len(self.starts) == len(self.steps), "as many as the steps")
+
+    def require_inside(self, small: Shape, large: Shape) -> None:
+        """Require that every position of `small` lands in `large`."""
+        require_rank(small, len(self.steps), "the slice")
+        require_rank(large, len(self.steps), "the array")
+        message = f"a slice of shape {small} from {self.starts} must lie inside {large}"
+        for start, step, count, size in zip(self.starts, self.steps, small, large, strict=True):
+            if (start, step, count) != (0, 1, size):
+                for position in (start, start + step * (count - 1)):
+                    require_at_least(minimum(count, 1) * position, 0, message)
+                    require_at_least(minimum(count, 1) * (size - 1 - position), 0, message)
+
+    def key_for(self, small: tuple[int, ...]) -> tuple[slice, ...]:
+        """The NumPy index of the smaller array within the larger."""
+        spans = zip(static(self.starts), self.steps, small, strict=True)
+        return tuple(
+            slice(start, stop if (stop := start + step * count) >= 0 else None, step)
+            if count
+            else slice(0)
+            for start, step, count in spans
+        )
+
+
+@register_op("slice")
+class Slice(IndexMapOp):
+    config: SliceConfig
+
+    def infer_shapes(self, x: Shape) -> Sequence[Shape]:
+        self.config.require_inside(self.config.shape, x)
+        return [self.config.shape]
+
+    def source(self, index: Index, operand: Shape, output: Shape) -> Index:
+        spans = zip(self.config.starts, self.config.steps, index, strict=True)
+        return tuple(start + step * position for start, step, position in spans)
+
+    def reference(self, x: Array) -> Sequence[Array]:
+        return [x[self.config.key_for(static(self.config.shape))]]
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        config = SpreadConfig(self.config.starts, self.config.steps, inputs[0].shape)
+        return Spread(config).apply(*cotangents)
+
+    def simplify(self, inputs: Variables, output: Variable) -> Variable | None:
+        whole = inputs[0].shape == output.shape and all(step == 1 for step in self.config.steps)
+        return inputs[0] if whole else None
+
+
+@dataclass(frozen=True)
+class SpreadConfig(SliceConfig):
+    fill: bool | int | float = 0
+
+
+@register_op("spread")
+class Spread(IndexMapOp):
+    """The array that has the input as its slice, and `fill` elsewhere."""
+
+    config: SpreadConfig
+
+    def infer_dtypes(self, x: DType) -> Sequence[DType]:
+        return [to_array(self.config.fill, x).dtype]
+
+    def infer_shapes(self, x: Shape) -> Sequence[Shape]:
+        self.config.require_inside(x, self.config.shape)
+        return [self.config.shape]
+
+    def element(self, code: Code, inputs: Sequence[Value], output: ArrayType, index: Index) -> Expr:
+        (x,), config = inputs, self.config
+        source: list[Size] = []
+        margins: list[Size] = []
+        for axis, (start, step) in enumerate(zip(config.starts, config.steps, strict=True)):
+            offset = (index[axis] - start) * (1 if step > 0 else -1)
+            source.append(offset // abs(step))
+            if (start, step, x.shape[axis]) != (0, 1, output.shape[axis]):
+                margins += [offset, -(offset % abs(step)), x.shape[axis] - 1 - source[-1]]
+        fill = code.constant(config.fill, x.dtype)
+        return code.select(code.nonnegative(*margins), x.at(code, tuple(source)), fill)
+
+    def reference(self, x: Array) -> Sequence[Array]:
+        result = np.full(static(self.config.shape), self.config.fill, x.dtype)
+        result[self.config.key_for(x.shape)] = x
+        return [result]
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        config = SliceConfig(self.config.starts, self.config.steps, inputs[0].shape)
+        return Slice(config).apply(*cotangents)
+
+    def covered(self, x: Variable) -> Variable:
+        """Which elements of the output come from `x`. The op's `fill` must be 0."""
+        return self.single(x.graph.literal(True, bool_, x.shape))
+
+
+def slice_axis(x: Variable, axis: int, start: Size, count: Size, step: int = 1) -> Variable:
+    """`count` positions of one axis. Unlike with `x[...]`, they must all exist."""
+    starts, steps = with_size((0,) * x.ndim, axis, start), with_size((1,) * x.ndim, axis, step)
+    return Slice(SliceConfig(starts, static(steps), with_size(x.shape, axis, count))).single(x)

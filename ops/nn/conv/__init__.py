@@ -1,0 +1,1 @@
+"""Convolution, as a matrix product over a view of sliding windows."""

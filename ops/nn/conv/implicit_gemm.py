@@ -1,0 +1,139 @@
+"""The arithmetic of a convolution, with channels last.
+
+A convolution is linear in its image and in its weights, so it has three forms: the output, the
+image's gradient and the weights' gradient. The gradients of each are the other two.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from sdgraph.base.dims import Size
+from sdgraph.base.shapes import Shape, size_of
+from sdgraph.graph.variable import Variable
+from sdgraph.ops.layout.views import broadcast_to, expand_dims, moveaxis, permute_dims, reshape
+from sdgraph.ops.nn.conv.conv_windows import Window
+from sdgraph.ops.nn.conv.depthwise_sums import OverPositions, OverTaps
+from sdgraph.ops.nn.conv.polyphase import Phases
+
+
+class Forms(ABC):
+    """The three forms, for weights of shape `(*kernel, inputs / groups, outputs)`."""
+
+    @abstractmethod
+    def output(self, x: Variable, w: Variable) -> Variable:
+        """The convolution of the image `x` with the weights `w`."""
+
+    @abstractmethod
+    def image_gradient(self, w: Variable, g: Variable) -> Variable:
+        """The gradient for the image, where `g` is the output's."""
+
+    @abstractmethod
+    def weight_gradient(self, x: Variable, g: Variable) -> Variable:
+        """The gradient for the weights, where `g` is the output's."""
+
+
+@dataclass(frozen=True)
+class Products(Forms):
+    """As matrix products, one for each group, whose loads read through the window."""
+
+    window: Window
+    groups: Size
+
+    def output(self, x: Variable, w: Variable) -> Variable:
+        rows = self._patches(x) @ self._matrices(w, has_taps=False)
+        return self._image(rows, (x.shape[0], *self.window.positions, w.shape[-1]))
+
+    def image_gradient(self, w: Variable, g: Variable) -> Variable:
+        """Phases that use the same taps are columns of one product. Otherwise each has its own."""
+        phases, groups = Phases(self.window), self.groups
+        taps, count = size_of(phases.window.kernel), size_of(phases.counts)
+        apart, together = (1, count) if phases.are_alike else (count, 1)
+        inputs, outputs = w.shape[-2], w.shape[-1] // groups
+        weights = reshape(
+            phases.split_taps(w, 0), (taps, apart, together * inputs, groups, outputs)
+        )
+        weights = permute_dims(weights, (3, 1, 0, 4, 2))
+        weights = reshape(weights, (groups * apart, taps * outputs, together * inputs))
+        rows = g.shape[0] * size_of(phases.window.pixels)
+        spread = phases.window.spread(g) if phases.are_alike else phases.spread(g)
+        spread = permute_dims(
+            reshape(spread, (rows, taps, apart, groups, outputs)), (3, 2, 0, 1, 4)
+        )
+        products = reshape(spread, (groups * apart, rows, taps * outputs)) @ weights
+        products = reshape(products, (groups, apart, rows, together, inputs))
+        products = permute_dims(products, (2, 1, 3, 0, 4))
+        shape = (g.shape[0], *phases.window.pixels, *phases.counts, groups * inputs)
+        return phases.interleave(reshape(products, shape))
+
+    def weight_gradient(self, x: Variable, g: Variable) -> Variable:
+        rows = self._patches(x).mT @ self._matrices(g, has_taps=False)
+        return self._image(rows, (*self.window.kernel, x.shape[-1] // self.groups, g.shape[-1]))
+
+    def _patches(self, x: Variable) -> Variable:
+        return self._matrices(self.window.patches(x), has_taps=True)
+
+    def _matrices(self, x: Variable, has_taps: bool) -> Variable:
+        """One matrix for each group, whose columns are its channels, for each tap if any."""
+        split = self.window.tap_axes[0] if has_taps else x.ndim - 1
+        rows, taps = size_of(x.shape[:split]), size_of(x.shape[split:-1])
+        channels = x.shape[-1] // self.groups
+        grouped = moveaxis(reshape(x, (rows, taps, self.groups, channels)), 2, 0)
+        return reshape(grouped, (self.groups, rows, taps * channels))
+
+    def _image(self, matrices: Variable, shape: Shape) -> Variable:
+        return reshape(moveaxis(matrices, 0, 1), shape)
+
+
+@dataclass(frozen=True)
+class DepthwiseSums(Forms):
+    """As plain sums, for one input channel in each group, where there is no matrix to tile."""
+
+    window: Window
+    groups: Size
+
+    def output(self, x: Variable, w: Variable) -> Variable:
+        weights = reshape(w, (size_of(self.window.kernel), w.shape[-1]))
+        return OverTaps().single(self._patches(x, w.shape[-1]), weights)
+
+    def image_gradient(self, w: Variable, g: Variable) -> Variable:
+        spread = self._as_taps(self.window.spread(g), (g.shape[0], *self.window.pixels))
+        return OverTaps().single(spread, self._as_taps(w, ()))
+
+    def weight_gradient(self, x: Variable, g: Variable) -> Variable:
+        total = OverPositions().single(self._patches(x, g.shape[-1]), g)
+        return reshape(total, (*self.window.kernel, 1, g.shape[-1]))
+
+    def _patches(self, x: Variable, outputs: Size) -> Variable:
+        """The patches, with one axis of taps, and each channel once for each of its outputs."""
+        patches = expand_dims(self.window.patches(x), -1)
+        patches = broadcast_to(patches, (*patches.shape[:-1], outputs // self.groups))
+        return reshape(
+            patches, (x.shape[0], *self.window.positions, size_of(self.window.kernel), outputs)
+        )
+
+    def _as_taps(self, x: Variable, before: Shape) -> Variable:
+        """`(*before, taps, groups)`, where the outputs of one group count as further taps."""
+        taps, multiplier = size_of(self.window.kernel), x.shape[-1] // self.groups
+        split = reshape(x, (*before, taps, self.groups, multiplier))
+        return reshape(split.mT, (*before, taps * multiplier, self.groups))
+
+
+@dataclass(frozen=True)
+class Transposed(Forms):
+    """The forms of `plain`, with the image and the output changing places."""
+
+    plain: Forms
+
+    def output(self, x: Variable, w: Variable) -> Variable:
+        return self.plain.image_gradient(w, x)
+
+    def image_gradient(self, w: Variable, g: Variable) -> Variable:
+        return self.plain.output(g, w)
+
+    def weight_gradient(self, x: Variable, g: Variable) -> Variable:
+        return self.plain.weight_gradient(g, x)
+
+
+def choose_forms(window: Window, groups: Size, weights: Shape) -> Forms:
+    """The faster way to convolve with weights of this shape."""
+    return (DepthwiseSums if weights[-2] == 1 and groups != 1 else Products)(window, groups)

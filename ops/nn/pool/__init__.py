@@ -1,0 +1,1 @@
+"""Pooling, as a reduction over a view of sliding windows."""

@@ -1,0 +1,269 @@
+"""Pooling: a maximum, a minimum or a mean over each window, for each channel.
+
+Padding is never part of a result. A pool is one reduction over a view of its input, and so is its
+gradient, so nothing of the size of the windows is ever stored.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol
+
+from sdgraph.base.dims import Size, is_nonnegative
+from sdgraph.base.dtypes import DType, accumulator, float16, float32, int32
+from sdgraph.base.errors import ConfigError, ShapeError
+from sdgraph.base.exports import named
+from sdgraph.base.shapes import Shape, size_of
+from sdgraph.graph.building import builder
+from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.operands import as_variable, cast
+from sdgraph.graph.variable import Operand, Variable
+from sdgraph.ops.creation import iota
+from sdgraph.ops.elementwise.comparison import where
+from sdgraph.ops.layout.views import expand_dims, reshape
+from sdgraph.ops.nn.pool.config import (
+    AdaptivePool1DConfig,
+    AdaptivePool3DConfig,
+    AdaptivePoolConfig,
+    OutputSize,
+    Pool1DConfig,
+    Pool2DConfig,
+    Pool3DConfig,
+    PoolConfig,
+    PoolingConfig,
+)
+from sdgraph.ops.nn.pool.pool_windows import Band, BandLengths, gather_taps, tap_axes
+from sdgraph.ops.nn.window_config import ImageConfig
+from sdgraph.ops.reductions.basic import Extreme, Max, Min, attains, max, mean, min, sum
+
+__all__ = [
+    "Pool1DConfig",
+    "Pool2DConfig",
+    "Pool3DConfig",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "global_avg_pool",
+    "global_max_pool",
+    "global_min_pool",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "min_pool1d",
+    "min_pool2d",
+    "min_pool3d",
+]
+
+#: float16 holds every whole number below this.
+_HALF_COUNTS = 2048
+
+
+class _Pool(Op):
+    """Works on images with channels last. Channels that come first are taken as more images."""
+
+    config: PoolingConfig
+
+    def infer_shapes(self, x: Shape) -> Sequence[Shape]:
+        batch, *_, channels = self.config.shape_channels_last(x)
+        positions = (band.rows for band in self.config.bands(self._pixels(x)))
+        return [self.config.shape_in_format((batch, *positions, channels))]
+
+    def _pixels(self, x: Shape) -> Shape:
+        return self.config.shape_channels_last(x)[1:-1]
+
+    def _images(self, x: Variable) -> Variable:
+        first = self.config.channels_first
+        return reshape(x, (size_of(x.shape[:2]), *x.shape[2:], 1)) if first else x
+
+    def _in_format(self, images: Variable, x: Variable) -> Variable:
+        first = self.config.channels_first
+        return reshape(images, (*x.shape[:2], *images.shape[1:-1])) if first else images
+
+
+class ExtremePool(_Pool):
+    """NaN wins, and the gradient of a tie goes to the first such pixel."""
+
+    reduction: ClassVar[type[Extreme]]
+
+    def infer_dtypes(self, x: DType) -> Sequence[DType]:
+        return [x]
+
+    def expand(self, x: Variable) -> Variables:
+        bands = self.config.bands(self._pixels(x.shape))
+        extremes = self.reduction(axes=tap_axes(bands)).single(self._taps(x, bands))
+        return [self._in_format(extremes, x)]
+
+    def winners(self, x: Variable, y: Variable) -> Variable:
+        """Where each element of the output `y` lies in its image, as a row-major int32 position."""
+        pixels = self._pixels(x.shape)
+        bands, nowhere = self.config.bands(pixels), (1 << 31) - 1
+        axes = tap_axes(bands)
+        chosen = attains(self._taps(x, bands), expand_dims(self._images(y), axes))
+        places = gather_taps(_places(x, pixels), bands, nowhere)
+        return self._in_format(min(where(chosen, places, nowhere), axes), x)
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        (x,), (y,), (g,) = inputs, outputs, cotangents
+        pixels = self._pixels(x.shape)
+        winners, places = self.winners(x, y), _places(x, pixels)
+        if x.dtype == float16 and is_nonnegative(_HALF_COUNTS - 1 - self._span(pixels)):
+            # The winners are stored, and their low bits tell a window's pixels apart as well.
+            winners, places = (cast(v & (_HALF_COUNTS - 1), float16) for v in (winners, places))
+        bands = [band.transposed() for band in self.config.bands(pixels)]
+        winners, shares = (gather_taps(self._images(v), bands) for v in (winners, g))
+        won = winners == expand_dims(places, tap_axes(bands))
+        return [reshape(sum(where(won, shares, 0), tap_axes(bands)), x.shape)]
+
+    def _span(self, pixels: Shape) -> Size:
+        """The most by which the row-major positions of two pixels in one window differ."""
+        span: Size = 0
+        for band, size in zip(self.config.bands(pixels), pixels, strict=True):
+            span = span * size + (band.taps - 1) * band.row_step
+        return span
+
+    def _taps(self, x: Variable, bands: Sequence[Band]) -> Variable:
+        return gather_taps(self._images(x), bands, self.reduction.identity(x.dtype))
+
+
+class MaxPool(ExtremePool):
+    reduction = Max
+
+
+class MinPool(ExtremePool):
+    reduction = Min
+
+
+class AveragePool(_Pool):
+    """Integers and bools give float32."""
+
+    def infer_dtypes(self, x: DType) -> Sequence[DType]:
+        return [x if x.kind == "f" else float32]
+
+    def expand(self, x: Variable) -> Variables:
+        (dtype,), bands = self.infer_dtypes(x.dtype), self.config.bands(self._pixels(x.shape))
+        taps = cast(gather_taps(self._images(x), bands), accumulator(dtype))
+        return [self._in_format(cast(sum(taps, tap_axes(bands)) / self._counts(x), dtype), x)]
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        (x,), (g,) = inputs, cotangents
+        bands = [band.transposed() for band in self.config.bands(self._pixels(x.shape))]
+        shares = cast(self._images(g), accumulator(x.dtype)) / self._counts(x)
+        return [reshape(sum(gather_taps(shares, bands), tap_axes(bands)), x.shape)]
+
+    def _counts(self, x: Variable) -> Variable:
+        """What each window's sum is divided by, in a shape that broadcasts against the images."""
+        bands = self.config.counted(self._pixels(x.shape))
+        if all(band.is_full for band in bands):
+            return x.graph.literal(size_of(band.taps for band in bands), int32)
+        lengths = (x.graph.add_node(BandLengths(band), (), shared=True).outputs for band in bands)
+        columns = (
+            reshape(v, (*v.shape, *[1] * (len(bands) - n))) for n, (v,) in enumerate(lengths)
+        )
+        return functools.reduce(operator.mul, columns)
+
+
+def _places(x: Variable, pixels: Shape) -> Variable:
+    """One image of one channel, in which each pixel holds its row-major position."""
+    return reshape(iota(x.graph, size_of(pixels)), (1, *pixels, 1))
+
+
+class PoolFunction(Protocol):
+    """The signature of a pool with sliding windows."""
+
+    def __call__(
+        self, x: Operand, *, config: PoolConfig | None = None, **settings: Any
+    ) -> Variable: ...
+
+
+class AdaptivePoolFunction(Protocol):
+    """The signature of a pool with a given output size."""
+
+    def __call__(self, x: Operand, output_size: OutputSize, data_format: str = ...) -> Variable: ...
+
+
+def _register(name: str, kind: type[_Pool], config: type[ImageConfig]) -> type[_Pool]:
+    return register_op(name)(type(name, (kind,), {"config_class": config, "__module__": __name__}))
+
+
+def _sliding(name: str, kind: type[_Pool], config: type[PoolConfig], doc: str) -> PoolFunction:
+    op = _register(name, kind, config)
+
+    def pool(x: Operand, *, config: PoolConfig | None = None, **settings: Any) -> Variable:
+        return op(config, **settings).single(x)
+
+    usage = f"The fields of `{config.__name__}` may be given as keywords."
+    return builder(named(pool, name, f"{doc}\n\n{usage}"))
+
+
+def _adaptive(
+    name: str, kind: type[_Pool], config: type[AdaptivePoolConfig], doc: str
+) -> AdaptivePoolFunction:
+    op = _register(name, kind, config)
+
+    def pool(x: Operand, output_size: OutputSize, data_format: str = config.formats[0]) -> Variable:
+        return op(output_size=output_size, data_format=data_format).single(x)
+
+    usage = (
+        "The windows are PyTorch's: as even as they can be, and overlapping where the sizes do not "
+        "divide. An int stands for every axis, and None keeps an axis as it is."
+    )
+    return builder(named(pool, name, f"{doc}\n\n{usage}"))
+
+
+_MAX = "The greatest pixel of each window. NaN wins, and the first of a tie gets the gradient."
+_MIN = "The least pixel of each window. NaN wins, and the first of a tie gets the gradient."
+_MEAN = "The mean of each window. Integers and bools give float32."
+
+max_pool1d = _sliding("max_pool1d", MaxPool, Pool1DConfig, _MAX)
+max_pool2d = _sliding("max_pool2d", MaxPool, Pool2DConfig, _MAX)
+max_pool3d = _sliding("max_pool3d", MaxPool, Pool3DConfig, _MAX)
+min_pool1d = _sliding("min_pool1d", MinPool, Pool1DConfig, _MIN)
+min_pool2d = _sliding("min_pool2d", MinPool, Pool2DConfig, _MIN)
+min_pool3d = _sliding("min_pool3d", MinPool, Pool3DConfig, _MIN)
+avg_pool1d = _sliding("avg_pool1d", AveragePool, Pool1DConfig, _MEAN)
+avg_pool2d = _sliding("avg_pool2d", AveragePool, Pool2DConfig, _MEAN)
+avg_pool3d = _sliding("avg_pool3d", AveragePool, Pool3DConfig, _MEAN)
+adaptive_max_pool1d = _adaptive("adaptive_max_pool1d", MaxPool, AdaptivePool1DConfig, _MAX)
+adaptive_max_pool2d = _adaptive("adaptive_max_pool2d", MaxPool, AdaptivePoolConfig, _MAX)
+adaptive_max_pool3d = _adaptive("adaptive_max_pool3d", MaxPool, AdaptivePool3DConfig, _MAX)
+adaptive_avg_pool1d = _adaptive("adaptive_avg_pool1d", AveragePool, AdaptivePool1DConfig, _MEAN)
+adaptive_avg_pool2d = _adaptive("adaptive_avg_pool2d", AveragePool, AdaptivePoolConfig, _MEAN)
+adaptive_avg_pool3d = _adaptive("adaptive_avg_pool3d", AveragePool, AdaptivePool3DConfig, _MEAN)
+
+
+@builder
+def global_max_pool(x: Operand, data_format: str = "NHWC") -> Variable:
+    """The greatest pixel of each channel. Ranks 2 and 3 are one image. Ties share the gradient."""
+    return _over_pixels(max, as_variable(x), data_format)
+
+
+@builder
+def global_min_pool(x: Operand, data_format: str = "NHWC") -> Variable:
+    """The least pixel of each channel. Ranks 2 and 3 are one image. Ties share the gradient."""
+    return _over_pixels(min, as_variable(x), data_format)
+
+
+@builder
+def global_avg_pool(x: Operand, data_format: str = "NHWC") -> Variable:
+    """The mean of each channel's pixels. Rank 4 is a batch, and ranks 2 and 3 are one image."""
+    return _over_pixels(mean, as_variable(x), data_format)
+
+
+def _over_pixels(reduce: Callable[..., Variable], x: Variable, data_format: str) -> Variable:
+    if data_format not in ImageConfig.formats:
+        raise ConfigError(f"data_format must be NHWC or NCHW, got {data_format!r}")
+    if x.ndim not in (2, 3, 4):
+        raise ShapeError(
+            f"the input must have 2, 3 or 4 axes, got shape {x.shape}; "
+            f"for other ranks, use sd.{reduce.__name__} with the spatial axes"
+        )
+    count, stop = 1 if x.ndim == 2 else 2, x.ndim if data_format == "NCHW" else x.ndim - 1
+    return reduce(x, tuple(range(stop - count, stop)))

@@ -1,0 +1,252 @@
+"""Sums, extremes and their positions, over any axes. Floats are summed in at least float32."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from sdgraph.base.dims import Size
+from sdgraph.base.dtypes import (
+    Array,
+    DType,
+    as_dtype,
+    bool_,
+    int32,
+    promote,
+)
+from sdgraph.base.shapes import Axes, Shape, as_axes, as_axis, require_at_least, size_of
+from sdgraph.graph.building import core
+from sdgraph.graph.config import Config
+from sdgraph.graph.kinds import ReductionOp
+from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.operands import as_variable, cast, promoted
+from sdgraph.graph.variable import Operand, Variable
+from sdgraph.kernels.codegen.scalars import Formula
+from sdgraph.kernels.codegen.values import Result, Value
+from sdgraph.kernels.templates.reduction import Reduction
+from sdgraph.ops.creation import iota
+from sdgraph.ops.elementwise.arithmetic import ADD, MAXIMUM, MINIMUM
+from sdgraph.ops.elementwise.casting import widened
+from sdgraph.ops.elementwise.comparison import isnan, where
+from sdgraph.ops.layout.views import broadcast_to, reshape
+
+__all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "sum"]
+
+
+@dataclass(frozen=True)
+class ReduceConfig(Config):
+    axes: tuple[int, ...]
+    keepdims: bool = False
+
+    def split(self, shape: Shape) -> tuple[list[int], list[int]]:
+        """The axes that are kept and those that are reduced, each in order."""
+        reduced = sorted(as_axes(self.axes, len(shape)))
+        return [axis for axis in range(len(shape)) if axis not in reduced], reduced
+
+    def count(self, shape: Shape) -> Size:
+        """The number of elements that go into each result."""
+        return size_of(shape[axis] for axis in self.split(shape)[1])
+
+    def kept_shape(self, shape: Shape) -> Shape:
+        """`shape` with 1 for each reduced axis."""
+        reduced = self.split(shape)[1]
+        return tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
+
+
+class Reduce(ReductionOp):
+    """Combines elements with an associative function."""
+
+    config: ReduceConfig
+    combine: ClassVar[Formula]
+    ufunc: ClassVar[np.ufunc]
+    takes_empty: ClassVar[bool] = True
+
+    @classmethod
+    def identity(cls, dtype: DType) -> float:
+        """The value that changes no total."""
+        identity: float = cls.ufunc.identity
+        return identity
+
+    def infer_dtypes(self, x: DType) -> Sequence[DType]:
+        return [x]
+
+    def infer_shapes(self, x: Shape) -> Sequence[Shape]:
+        config = self.config
+        if not self.takes_empty:
+            require_at_least(config.count(x), 1, f"the axes {config.axes} of {x} must not be empty")
+        kept = tuple(x[axis] for axis in config.split(x)[0])
+        return [config.kept_shape(x) if config.keepdims else kept]
+
+    def row_length(self, operand: Shape) -> Size | None:
+        kept, reduced = self.config.split(operand)
+        order = [axis for axis in kept + reduced if operand[axis] != 1]
+        return self.config.count(operand) if order == sorted(order) else None
+
+    def reduction(self, operand: Value, result: Result) -> Reduction:
+        kept, reduced = self.config.split(operand.shape)
+        matrix = operand.permute((*kept, *reduced))
+        matrix = matrix.reshape((result.size, self.config.count(operand.shape)))
+        inner = [axis for axis, size in enumerate(operand.shape) if size != 1][-1:]
+        contiguous = not set(inner) & set(kept)
+        run = next((n for axis in reversed(reduced) if (n := operand.shape[axis]) != 1), 1)
+        identity, is_sum = self.identity(operand.dtype), self.ufunc is np.add
+        return Reduction(matrix, self.combine, identity, result, contiguous, run, is_sum)
+
+    def reference(self, x: Array) -> Sequence[Array]:
+        config, wide = self.config, np.float64 if x.dtype.kind == "f" else x.dtype
+        start = self.identity(x.dtype)
+        total = self.ufunc.reduce(x, config.axes, wide, keepdims=config.keepdims, initial=start)
+        return [np.asarray(total).astype(x.dtype)]
+
+    def simplify(self, inputs: Variables, output: Variable) -> Variable | None:
+        return reshape(inputs[0], output.shape) if self.config.count(inputs[0].shape) == 1 else None
+
+    def restore(self, reduced: Variable, x: Variable) -> Variable:
+        """`reduced`, with the axes that make it broadcast against the input `x`."""
+        return (
+            reduced if self.config.keepdims else reshape(reduced, self.config.kept_shape(x.shape))
+        )
+
+
+@register_op("sum")
+class Sum(Reduce):
+    combine, ufunc = ADD, np.add
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        return [broadcast_to(self.restore(cotangents[0], inputs[0]), inputs[0].shape)]
+
+
+class Extreme(Reduce):
+    """A maximum or a minimum. NaN wins, and tied elements share the gradient evenly."""
+
+    takes_empty = False
+
+    @classmethod
+    def identity(cls, dtype: DType) -> float:
+        if dtype == bool_:
+            return cls.ufunc is np.minimum
+        info = None if dtype.kind == "f" else np.iinfo(dtype)
+        low, high = (info.min, info.max) if info else (-np.inf, np.inf)
+        return high if cls.ufunc is np.minimum else low
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        (x,) = inputs
+        chosen = attains(x, self.restore(outputs[0], x))
+        ties = sum(chosen, axis=self.config.axes, keepdims=True)
+        return [where(chosen, widened(self.restore(cotangents[0], x)) / ties, 0)]
+
+
+@register_op("max")
+class Max(Extreme):
+    combine, ufunc = MAXIMUM, np.maximum
+
+
+@register_op("min")
+class Min(Extreme):
+    combine, ufunc = MINIMUM, np.minimum
+
+
+@register_op("supremum")
+class Supremum(Max):
+    """A maximum that for no elements is the dtype's least value."""
+
+    takes_empty = True
+
+
+@register_op("infimum")
+class Infimum(Min):
+    """A minimum that for no elements is the dtype's greatest value."""
+
+    takes_empty = True
+
+
+@register_op("mean")
+class Mean(Op):
+    config: ReduceConfig
+
+    def expand(self, x: Variable) -> Variables:
+        (x,) = promoted(x, floating=True)
+        wide = widened(x)
+        count = x.graph.literal(self.config.count(x.shape), wide.dtype)
+        # The sum of a few quarters cannot overflow. Smaller shares, of more terms, could vanish.
+        share = where(count <= 4, 0.25, x.graph.literal(1, wide.dtype))
+        return [cast(Sum(self.config).single(wide * share) / (count * share), x.dtype)]
+
+
+def attains(x: Variable, extreme: Variable) -> Variable:
+    """Which elements of `x` are its extreme. If that is NaN, the NaNs are."""
+    return where(isnan(x), True, x == extreme) if x.dtype.kind == "f" else x == extreme
+
+
+def reduce_config(x: Variable, axis: Axes, keepdims: bool) -> ReduceConfig:
+    """The config for a reduction's usual arguments."""
+    return ReduceConfig(tuple(sorted(as_axes(axis, x.ndim))), keepdims)
+
+
+@core
+def sum(
+    x: Operand, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
+) -> Variable:
+    """The sum over `axis`, or over all axes. Bools and uint8s are summed as int32."""
+    x = as_variable(x)
+    x = cast(x, as_dtype(dtype, promote(x.dtype, int32)))
+    return Sum(reduce_config(x, axis, keepdims)).single(x)
+
+
+@core
+def mean(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+    """The mean over `axis`, or over all axes. Integers and bools give float32."""
+    x = as_variable(x)
+    return Mean(reduce_config(x, axis, keepdims)).single(x)
+
+
+@core
+def max(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+    """The greatest element over `axis`. NaN wins, and ties share the gradient evenly."""
+    x = as_variable(x)
+    return Max(reduce_config(x, axis, keepdims)).single(x)
+
+
+@core
+def min(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+    """The least element over `axis`. NaN wins, and ties share the gradient evenly."""
+    x = as_variable(x)
+    return Min(reduce_config(x, axis, keepdims)).single(x)
+
+
+@core
+def any(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+    """Whether some element over `axis` is true, or is not zero."""
+    x = cast(as_variable(x), bool_)
+    return Supremum(reduce_config(x, axis, keepdims)).single(x)
+
+
+@core
+def all(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+    """Whether every element over `axis` is true, or is not zero."""
+    x = cast(as_variable(x), bool_)
+    return Infimum(reduce_config(x, axis, keepdims)).single(x)
+
+
+@core
+def argmax(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Variable:
+    """The first position of the greatest element, as int32. With no axis, in the flattened `x`."""
+    return _first_position(max, as_variable(x), axis, keepdims)
+
+
+@core
+def argmin(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Variable:
+    """The first position of the least element, as int32. With no axis, in the flattened `x`."""
+    return _first_position(min, as_variable(x), axis, keepdims)
+
+
+def _first_position(
+    extreme: Callable[..., Variable], x: Variable, axis: int | None, keepdims: bool
+) -> Variable:
+    axes = range(x.ndim) if axis is None else [as_axis(axis, x.ndim)]
+    shape = tuple(size if place in axes else 1 for place, size in enumerate(x.shape))
+    positions = reshape(iota(x.graph, size_of(shape)), shape)
+    chosen = attains(x, extreme(x, axis, keepdims=True))
+    return min(where(chosen, positions, size_of(shape)), axis, keepdims=keepdims)

@@ -1,0 +1,191 @@
+"""Running sums and products, and the product, whose gradient is made of them.
+
+No gradient here divides, so all are right where an element is zero. That of a running product is a
+linear recurrence, and so is that of a linear recurrence.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from sdgraph.base.dtypes import (
+    FLOATS,
+    Array,
+    DType,
+    as_dtype,
+    common_dtype,
+    int32,
+    promote,
+    require_dtype,
+)
+from sdgraph.base.errors import ShapeError
+from sdgraph.base.shapes import Axes, Shape, as_axis, require_rank, require_shape, size_of
+from sdgraph.graph.building import builder, core
+from sdgraph.graph.kinds import AnchorOp
+from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.operands import as_variable, cast
+from sdgraph.graph.variable import Operand, Variable
+from sdgraph.kernels.codegen.kernel import Kernel
+from sdgraph.kernels.codegen.scalars import Formula
+from sdgraph.kernels.codegen.values import Tensor, Value
+from sdgraph.kernels.templates.cumulate import Cumulate
+from sdgraph.ops.elementwise.arithmetic import ADD, MULTIPLY
+from sdgraph.ops.elementwise.casting import widened
+from sdgraph.ops.layout.manipulation import flip
+from sdgraph.ops.layout.padding import pad
+from sdgraph.ops.layout.slicing import slice_axis
+from sdgraph.ops.layout.views import moveaxis, ravel, reshape, with_size
+from sdgraph.ops.reductions.basic import Reduce, reduce_config
+
+__all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "prod"]
+
+
+class Running(AnchorOp):
+    """Running totals along the middle axis of arrays with three."""
+
+    combine: ClassVar[Sequence[Formula]]
+    ufunc: ClassVar[np.ufunc]
+    rereads_inputs = False  # a long line is read twice, which costs less than storing it
+
+    def infer_dtypes(self, *dtypes: DType) -> Sequence[DType]:
+        return [common_dtype(*dtypes)]
+
+    def infer_shapes(self, first: Shape, *others: Shape) -> Sequence[Shape]:
+        require_rank(first, 3, "the input")
+        for shape in others:
+            require_shape(shape, first, "every input")
+        return [first]
+
+    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Kernel[Any]:
+        return Cumulate(inputs, self.combine, outputs[0])
+
+    def reference(self, *arrays: Array) -> Sequence[Array]:
+        (x,) = arrays
+        return [self.ufunc.accumulate(x, 1, np.float64 if x.dtype.kind == "f" else x.dtype)]
+
+
+@register_op("running_sum")
+class RunningSum(Running):
+    combine, ufunc, arity, scratch_buffers = [ADD], np.add, 1, 1
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        return [flip(self.single(flip(cotangents[0], 1)), 1)]
+
+
+@register_op("running_product")
+class RunningProduct(Running):
+    combine, ufunc, arity, scratch_buffers = [MULTIPLY], np.multiply, 1, 1
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        return [_delayed(outputs[0], 1) * _backward(inputs[0], cotangents[0])]
+
+
+@register_op("recurrence")
+class Recurrence(Running):
+    """`y[i] = factors[i] * y[i - 1] + terms[i]`, where `y[0]` is `terms[0]`."""
+
+    combine, arity, scratch_buffers = ["{0} * {2}", "{1} * {2} + {3}"], 2, 2
+
+    def infer_dtypes(self, *dtypes: DType) -> Sequence[DType]:
+        require_dtype(dtypes[0], FLOATS, "the dtype")
+        return super().infer_dtypes(*dtypes)
+
+    def reference(self, *arrays: Array) -> Sequence[Array]:
+        factors, terms = (x.astype(np.float64) for x in arrays)
+        for position in range(1, terms.shape[1]):
+            terms[:, position] += factors[:, position] * terms[:, position - 1]
+        return [terms]
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        weights = _backward(inputs[0], cotangents[0])
+        return [weights * _delayed(outputs[0], 0), weights]
+
+
+def _delayed(x: Variable, first: int) -> Variable:
+    """`x` moved on by one position."""
+    return slice_axis(pad(x, ((0, 0), (1, 0), (0, 0)), constant_values=first), 1, 0, x.shape[1])
+
+
+def _backward(factors: Variable, terms: Variable) -> Variable:
+    """`y[i] = factors[i + 1] * y[i + 1] + terms[i]`."""
+    return flip(Recurrence().single(_delayed(flip(factors, 1), 0), flip(terms, 1)), 1)
+
+
+@register_op("prod")
+class Prod(Reduce):
+    combine, ufunc = MULTIPLY, np.multiply
+
+    def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
+        (x,), (kept, reduced) = inputs, self.config.split(inputs[0].shape)
+        last = range(len(kept), x.ndim)
+        moved = moveaxis(widened(x), reduced, last)
+        lines = reshape(moved, (outputs[0].size, self.config.count(x.shape), 1))
+        before, after = (RunningProduct().single(_delayed(y, 1)) for y in (lines, flip(lines, 1)))
+        others = moveaxis(reshape(before * flip(after, 1), moved.shape), last, reduced)
+        return [self.restore(cotangents[0], x) * others]
+
+
+@core
+def prod(
+    x: Operand, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
+) -> Variable:
+    """The product over `axis`, or over all axes. Bools and uint8s are multiplied as int32."""
+    x = _in_dtype(x, dtype)
+    return Prod(reduce_config(x, axis, keepdims)).single(x)
+
+
+@builder
+def cumulative_sum(
+    x: Operand,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    include_initial: bool = False,
+) -> Variable:
+    """The running sums along `axis`, which a vector need not name. The initial one is 0."""
+    return _cumulate(RunningSum(), _in_dtype(x, dtype), axis, include_initial)
+
+
+@builder
+def cumulative_prod(
+    x: Operand,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    include_initial: bool = False,
+) -> Variable:
+    """The running products along `axis`, which a vector need not name. The initial one is 1."""
+    return _cumulate(RunningProduct(), _in_dtype(x, dtype), axis, include_initial)
+
+
+@core
+def cumsum(x: Operand, /, axis: int | None = None, dtype: DTypeLike | None = None) -> Variable:
+    """`cumulative_sum`, which with no axis flattens `x` first."""
+    return cumulative_sum(ravel(x) if axis is None else x, axis=axis, dtype=dtype)
+
+
+@core
+def cumprod(x: Operand, /, axis: int | None = None, dtype: DTypeLike | None = None) -> Variable:
+    """`cumulative_prod`, which with no axis flattens `x` first."""
+    return cumulative_prod(ravel(x) if axis is None else x, axis=axis, dtype=dtype)
+
+
+def _in_dtype(x: Operand, dtype: DTypeLike | None) -> Variable:
+    x = as_variable(x)
+    return cast(x, as_dtype(dtype, promote(x.dtype, int32)))
+
+
+def _cumulate(op: Running, x: Variable, axis: int | None, include_initial: bool) -> Variable:
+    if axis is None and x.ndim > 1:
+        raise ShapeError(f"an array with {x.ndim} axes needs axis=; cumsum and cumprod flatten it")
+    x = x if x.ndim else ravel(x)
+    axis = as_axis(axis or 0, x.ndim)
+    lines = reshape(x, (size_of(x.shape[:axis]), x.shape[axis], size_of(x.shape[axis + 1 :])))
+    totals = op.single(lines)
+    if include_initial:
+        totals = pad(totals, ((0, 0), (1, 0), (0, 0)), constant_values=bool(op.ufunc.identity))
+    return reshape(totals, with_size(x.shape, axis, totals.shape[1]))

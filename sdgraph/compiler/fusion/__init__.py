@@ -1,0 +1,1 @@
+"""From a program of primitives to kernels, still on symbolic sizes."""

@@ -1,0 +1,240 @@
+"""Fusion: from a program of primitives to kernels over tensors, still on symbolic sizes."""
+
+import textwrap
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sdgraph.base.dims import Size
+from sdgraph.base.dtypes import DType, float64
+from sdgraph.base.errors import UnsupportedError
+from sdgraph.base.shapes import Shape
+from sdgraph.compiler.fusion.bindings import Bindings
+from sdgraph.compiler.fusion.build_kernel import describe
+from sdgraph.compiler.fusion.grouping import Group, group_pieces
+from sdgraph.compiler.fusion.inlining import find_pieces, underlying
+from sdgraph.compiler.fusion.kernel_dedup import Form, form_of, rebound
+from sdgraph.compiler.fusion.ordering import Commit, order_groups
+from sdgraph.compiler.planning.costs import elements_touched
+from sdgraph.compiler.program import Program, Repeat
+from sdgraph.graph.kinds import AnchorOp, EditOp, ElementwiseOp, IndexMapOp
+from sdgraph.graph.tape import Tape, recording
+from sdgraph.graph.variable import PHASES, Node, Phase, Variable
+from sdgraph.graph.walk import needed_nodes
+from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
+from sdgraph.kernels.codegen.values import Tensor, Value
+from sdgraph.kernels.templates.loops import StoreRow
+from sdgraph.kernels.templates.pointwise import Pointwise
+
+_KEPT_SCHEDULES = 16
+
+
+@dataclass(eq=False)
+class Task:
+    """A kernel with what a plan says of it.
+
+    Attributes:
+        touched: for some of its tensors, at most how many of their elements it reads or writes.
+        twin: an earlier task with the same shaders, and a map from its tensors to this task's.
+    """
+
+    name: str
+    phase: Phase
+    kernel: Kernel[Any]
+    outputs: Sequence[Tensor]
+    touched: Mapping[Tensor, Size] = field(default_factory=dict)
+    twin: "tuple[Task, Mapping[Tensor, Tensor]] | None" = None
+    _printed: dict[Hashable, list[Launch]] = field(default_factory=dict)
+
+    def launches(self, schedule: Hashable) -> list[Launch]:
+        """The kernel's shaders, which are kept for a few schedules."""
+        found = self._printed.get(schedule)
+        if found is None:
+            if len(self._printed) >= _KEPT_SCHEDULES:
+                self._printed.clear()
+            found = self._printed[schedule] = (
+                rebound(self.twin[0].launches(schedule), self.twin[1])
+                if self.twin
+                else self.kernel.launches(schedule)
+            )
+        return found
+
+    def __str__(self) -> str:
+        made = ", ".join(f"{tensor.name}{list(tensor.shape)}" for tensor in self.outputs)
+        return f"{type(self.kernel).__name__} {self.name} -> {made}"
+
+
+@dataclass(eq=False)
+class LoopTask:
+    """Tasks that are repeated, at most `steps` times and while `flag`, if there is one, is true.
+
+    `held` are the tensors that last from one step to the next.
+    """
+
+    name: str
+    phase: Phase
+    body: "Sequence[Task | LoopTask]"
+    steps: Size | None
+    flag: Tensor | None
+    held: Sequence[Tensor]
+
+    def __str__(self) -> str:
+        return f"Loop {self.name}:" + "".join(
+            f"\n{textwrap.indent(str(t), '  ')}" for t in self.body
+        )
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Kernels in an order in which they can run.
+
+    Attributes:
+        leaves: the tensor of each placeholder, parameter, state and constant that is used.
+        outputs: the tensor that holds each output's elements, perhaps in another shape.
+        largest: the sizes of the program's values, stored or not, each with a node that has it.
+    """
+
+    tasks: Sequence[Task | LoopTask]
+    leaves: Mapping[Variable, Tensor]
+    outputs: Sequence[Tensor]
+    largest: Mapping[Size, Node]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.tasks))
+
+
+class _Copy(ElementwiseOp):
+    def expression(self, x: str) -> str:
+        return x
+
+
+class _StoreRow(AnchorOp):
+    rereads_inputs = False
+
+    def infer_dtypes(self, row: DType, position: DType) -> Sequence[DType]:
+        return [row]
+
+    def infer_shapes(self, row: Shape, position: Shape) -> Sequence[Shape]:
+        return [row]
+
+    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Kernel[Any]:
+        return StoreRow(inputs[0], inputs[1], outputs[0])
+
+
+def fuse(program: Program, bindings: Bindings) -> Fused:
+    """Inline, group, order, and describe each group as a kernel."""
+    _refuse_float64(program)
+    leaves = {x: bindings.tensor(x, x in program.updates) for x in program.leaves()}
+    tasks, outputs = _fuse(program, bindings, leaves, None)
+    largest = {output.size: node for node in program.all_nodes() for output in node.outputs}
+    return Fused(tasks, leaves, outputs, largest)
+
+
+def _fuse(
+    program: Program, bindings: Bindings, given: Mapping[Variable, Tensor], fixed: Phase | None
+) -> tuple[list[Task | LoopTask], list[Tensor]]:
+    """The tasks and the outputs' tensors. In a loop, every task has the `fixed` phase."""
+    program = _with_copies(program)
+    outputs = [underlying(output) for output in program.outputs]
+    new_values = set(program.updates.values())
+    results = {*outputs, *new_values}
+    groups = group_pieces(find_pieces(program, results, bindings), results, new_values, bindings)
+    steps = order_groups(groups, program.updates, results, bindings)
+
+    stored = results.union(*(step.inputs for step in steps if isinstance(step, Group)))
+    tensors = {y: bindings.tensor(y) for group in groups for y in group.made}
+    tensors.update(given)
+    committed = {step.state for step in steps if isinstance(step, Commit)}
+    tensors.update({y: tensors[x] for x, y in program.updates.items() if x not in committed})
+    phases = _phases(program)
+
+    tasks: list[Task | LoopTask] = []
+    firsts: dict[Hashable, tuple[Task, Form]] = {}
+    for step in steps:
+        if isinstance(step, Commit):
+            tasks.append(_copy_task(tensors[step.value], tensors[step.state], fixed or "update"))
+            continue
+        own = PHASES[min(phases[value] for value in step.made)]
+        phase = fixed or (own if new_values.isdisjoint(step.made) else "update")
+        node = step.pieces[0].node
+        if isinstance(node.op, Repeat):
+            tasks += _loop_tasks(node, node.op, tensors, bindings, phase)
+            continue
+        written = [tensors[value] for value in step.made if value in stored or step.anchors]
+        kernel, touched = describe(step, tensors, stored), elements_touched(step, tensors)
+        tasks.append(task := Task(_name(step), phase, kernel, written, touched))
+        if form := form_of(step, tensors, stored):
+            first, its = firsts.setdefault(form.key, (task, form))
+            if first is not task:
+                task.twin = first, dict(zip(its.tensors, form.tensors, strict=True))
+    return tasks, [tensors[output] for output in outputs]
+
+
+def _copy_task(source: Tensor, target: Tensor, phase: Phase) -> Task:
+    return Task("copy", phase, Pointwise(target.size, Epilogue(((target, source),))), [target])
+
+
+def _loop_tasks(
+    node: Node, op: Repeat, tensors: Mapping[Variable, Tensor], bindings: Bindings, phase: Phase
+) -> list[Task | LoopTask]:
+    """Copies of the first values into the loop's outputs, and the loop, which updates those."""
+    inputs = [tensors[underlying(x)] for x in node.inputs]
+    outputs, count = [tensors[y] for y in node.outputs], len(op.carried)
+    body, graph = op.body, op.body.graph
+    with recording(graph, tape=Tape(graph, body.tape), expanding=node) as tape:
+        stores = [graph.add_node(_StoreRow(), [row, op.position]) for row in body.outputs]
+    rows = [store.outputs[0] for store in stores]
+    body = replace(body, tape=tape, nodes=[*body.nodes, *stores], outputs=rows)
+    held = [*outputs, *inputs[count:]]
+    given = dict(zip([*op.carried, *rows, *op.fixed], held, strict=True))
+    flag = None if op.flag is None else given[op.flag]
+    loop = LoopTask(
+        node.origin, phase, _fuse(body, bindings, given, phase)[0], op.steps, flag, held
+    )
+    return [*(_copy_task(inputs[n], outputs[n], phase) for n in range(count)), loop]
+
+
+def _with_copies(program: Program) -> Program:
+    """Give each update a value of its own, and each output that is updated its old value."""
+    graph, nodes = program.graph, list(program.nodes)
+    kept = set(map(underlying, program.outputs))
+
+    def copy(variable: Variable) -> Variable:
+        nodes.append(graph.add_node(_Copy(), [variable]))
+        return nodes[-1].outputs[0]
+
+    def own(state: Variable, value: Variable) -> Variable:
+        """An edit of the state needs no copy, unless the caller is to keep the result."""
+        node = underlying(value).node
+        edits = node and isinstance(node.op, EditOp) and underlying(node.inputs[0]) is state
+        return underlying(value) if edits and underlying(value) not in kept else copy(value)
+
+    with recording(graph, tape=Tape(graph, program.tape)) as tape:
+        outputs = [copy(y) if underlying(y) in program.updates else y for y in program.outputs]
+        updates = {state: own(state, value) for state, value in program.updates.items()}
+    return replace(program, tape=tape, nodes=nodes, outputs=outputs, updates=updates)
+
+
+def _phases(program: Program) -> dict[Variable, int]:
+    """Whatever uses a gradient belongs to the backward pass, wherever it was declared."""
+    phases: dict[Variable, int] = {}
+    for node in program.nodes:
+        phase = max([PHASES.index(node.phase), *(phases.get(x, 0) for x in node.inputs)])
+        phases.update(dict.fromkeys(node.outputs, phase))
+    return phases
+
+
+def _name(group: Group) -> str:
+    """The declared ops that the group has work of."""
+    nodes = [n for piece in group.pieces for n in needed_nodes(piece.node.outputs, piece.reads)]
+    working = [n for n in nodes if n.inputs and not isinstance(n.op, IndexMapOp | _Copy)]
+    names = list(dict.fromkeys(node.origin for node in working)) or ["copy"]
+    return "+".join(names)
+
+
+def _refuse_float64(program: Program) -> None:
+    for variable in [*program.leaves(), *(y for node in program.all_nodes() for y in node.outputs)]:
+        if variable.dtype == float64:
+            raise UnsupportedError(
+                f"{variable} is float64, which WebGPU does not have; use float32, or device='numpy'"
+            )

@@ -1,0 +1,1 @@
+"""From kernels to dispatches: schedules, buffers and barriers."""

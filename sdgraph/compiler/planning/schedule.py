@@ -1,0 +1,203 @@
+"""Schedules each kernel for concrete sizes, and checks its shaders against the device's limits."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from sdgraph.base.device_info import DeviceInfo
+from sdgraph.base.dims import Sizes, evaluate
+from sdgraph.base.dtypes import int32
+from sdgraph.base.errors import LimitError
+from sdgraph.base.tables import format_bytes
+from sdgraph.compiler.fusion.fuse import Fused, LoopTask, Task
+from sdgraph.compiler.planning.costs import cost_of, cut
+from sdgraph.kernels.codegen.kernel import Launch
+from sdgraph.kernels.codegen.storage import stored_bytes
+from sdgraph.kernels.codegen.values import Tensor
+from sdgraph.kernels.templates.loops import GATE_ENTRY, MAX_GATE_ENTRIES, gate_launch
+
+#: Shaders count elements with an `i32`, and round counts up to whole tiles.
+_MAX_ELEMENTS = (1 << 31) - (1 << 20)
+
+#: Gives the schedule of a task for some sizes.
+Choice = Callable[[Task, Sizes], Hashable]
+
+
+@dataclass
+class Scheduled:
+    """A launch with its grid of workgroups, and the entry of a gate that holds the grid, if any.
+
+    `traffic` is the bytes that it reads and writes, if each is moved once.
+    """
+
+    task: Task | LoopTask
+    launch: Launch
+    grid: tuple[int, int, int]
+    traffic: int = 0
+    gate: tuple[Tensor, int] | None = None
+
+    def cost(self, sizes: Sizes) -> int:
+        """See `costs.py`. All that is known of a user's shader is its invocations."""
+        invocations = math.prod((*self.grid, *self.launch.workgroup_size))
+        work = evaluate(self.launch.work, sizes) or invocations
+        return cost_of(work * self.launch.operations_per_work, invocations, self.traffic)
+
+
+@dataclass
+class ScheduledLoop:
+    """A loop with its count. If it can stop early, `opening` fills its gate before each step."""
+
+    task: LoopTask
+    body: Work
+    count: int | None
+    opening: Scheduled | None
+
+
+Work = Sequence[Scheduled | ScheduledLoop]
+
+
+def launches_in(work: Work) -> Iterator[Scheduled]:
+    """Every launch, with those of a loop once."""
+    for item in work:
+        if isinstance(item, Scheduled):
+            yield item
+        else:
+            yield from launches_in([item.opening, *item.body] if item.opening else item.body)
+
+
+def schedule(fused: Fused, device: DeviceInfo, sizes: Sizes, choose: Choice | None) -> Work:
+    """The launches that have anything to do. `choose` overrides the kernels' own rules."""
+    for size, node in fused.largest.items():
+        if evaluate(size, sizes) > _MAX_ELEMENTS:
+            raise LimitError(
+                f"{node.origin} ranges over {evaluate(size, sizes):,} elements, but a kernel can "
+                f"index only {_MAX_ELEMENTS:,}; use a smaller batch\n  at {node.location}"
+            )
+    return list(_Scheduler(device, sizes, choose).all(fused.tasks, None))
+
+
+def tensor_bytes(tensor: Tensor, sizes: Sizes) -> int:
+    """The bytes of a tensor's buffer, which WebGPU does not allow to be empty."""
+    return stored_bytes(evaluate(tensor.size, sizes), tensor.dtype) or 16
+
+
+def bound_ranges(launch: Launch, sizes: Sizes) -> Iterator[tuple[int, int]]:
+    """The offset and the bytes of each storage binding."""
+    seen: Counter[Tensor] = Counter()
+    for tensor in launch.reads + launch.writes:
+        step = tensor.segments.nbytes
+        rest = tensor_bytes(tensor, sizes) - seen[tensor] * step
+        yield seen[tensor] * step, min(rest, step or rest)
+        seen[tensor] += 1
+
+
+@dataclass
+class _Scheduler:
+    device: DeviceInfo
+    sizes: Sizes
+    choose: Choice | None
+
+    def all(
+        self, tasks: Sequence[Task | LoopTask], gate: Tensor | None
+    ) -> Iterator[Scheduled | ScheduledLoop]:
+        for task in tasks:
+            if isinstance(task, Task):
+                yield from self.task(task)
+            elif task.steps is None or evaluate(task.steps, self.sizes):
+                yield self.loop(task, gate)
+
+    def task(self, task: Task) -> Iterator[Scheduled]:
+        device, sizes = self.device, self.sizes
+        if not any(evaluate(tensor.size, sizes) for tensor in task.outputs):
+            return
+        chosen = self.choose(task, sizes) if self.choose else task.kernel.schedule(device, sizes)
+        for launch in task.launches(chosen):
+            grid = _grid(launch, device, sizes)
+            _check_limits(task.name, launch, grid, device, sizes)
+            if all(grid):
+                yield from self.within_watchdog(
+                    Scheduled(task, launch, grid, _traffic(task, launch, sizes))
+                )
+
+    def within_watchdog(self, whole: Scheduled) -> Iterator[Scheduled]:
+        """The launch, in pieces if it costs too much. A user's shader cannot be cut."""
+        pieces, workgroups = (
+            -(-whole.cost(self.sizes) // self.device.max_work),
+            whole.launch.workgroups,
+        )
+        if pieces == 1 or isinstance(workgroups, tuple):
+            yield whole
+            return
+        count = evaluate(workgroups, self.sizes)
+        for launch in cut(whole.launch, count, pieces, self.device.max_workgroups):
+            grid = _grid(launch, self.device, self.sizes)
+            yield Scheduled(whole.task, launch, grid, whole.traffic * math.prod(grid) // count)
+
+    def loop(self, task: LoopTask, outer: Tensor | None) -> ScheduledLoop:
+        """A gate governs the launches that no inner gate does. Gates themselves always run."""
+        count = None if task.steps is None else evaluate(task.steps, self.sizes)
+        if task.flag is None:
+            return ScheduledLoop(task, list(self.all(task.body, outer)), count, None)
+        gate = Tensor((), int32, "gate")
+        body = list(self.all(task.body, gate))
+        governed = [x for x in launches_in(body) if x.gate is None and isinstance(x.task, Task)]
+        if len(governed) >= MAX_GATE_ENTRIES:
+            raise LimitError(
+                f"the body of a cond or a while_loop may have {MAX_GATE_ENTRIES - 1} dispatches, "
+                f"but one has {len(governed)}"
+            )
+        gate.shape = (len(governed) + 1, GATE_ENTRY)
+        for entry, item in enumerate(governed, 1):
+            item.gate = gate, entry
+        conditions, grids = [task.flag, *([outer] if outer else [])], [x.grid for x in governed]
+        opening = gate_launch(conditions, gate, grids, self.device.workgroup_size or 32)
+        return ScheduledLoop(task, body, count, Scheduled(task, opening, (1, 1, 1)))
+
+
+def _traffic(task: Task, launch: Launch, sizes: Sizes) -> int:
+    def moved(tensor: Tensor) -> int:
+        touched = evaluate(task.touched.get(tensor, tensor.size), sizes)
+        return stored_bytes(min(touched, evaluate(tensor.size, sizes)), tensor.dtype)
+
+    return sum(map(moved, {*launch.reads, *launch.writes}))
+
+
+def _grid(launch: Launch, device: DeviceInfo, sizes: Sizes) -> tuple[int, int, int]:
+    if isinstance(launch.workgroups, tuple):
+        return launch.workgroups
+    count = evaluate(launch.workgroups, sizes)
+    rows = max(-(-count // device.max_workgroups), 1)
+    return -(-count // rows), rows, 1
+
+
+def _check_limits(
+    name: str, launch: Launch, grid: tuple[int, int, int], device: DeviceInfo, sizes: Sizes
+) -> None:
+    tensors = launch.reads + launch.writes
+    if len(tensors) > device.max_storage_buffers:
+        raise LimitError(
+            f"{name} needs {len(tensors)} bindings in one shader, but {device.name} allows "
+            f"{device.max_storage_buffers}, each of at most "
+            f"{format_bytes(device.max_binding_bytes)}. A larger array takes several, so use a "
+            "smaller batch or float16, or compute it in parts"
+        )
+    invocations = math.prod((*grid, *launch.workgroup_size))
+    if not isinstance(launch.workgroups, tuple) and invocations > 1 << 31:
+        raise LimitError(
+            f"{name} needs {invocations:,} invocations, but a kernel can number only "
+            f"{1 << 31:,}; use a smaller batch, or give its short axes static sizes"
+        )
+    if max(grid) > device.max_workgroups:
+        raise LimitError(
+            f"{name} needs {grid} workgroups, but {device.name} allows {device.max_workgroups} "
+            "along each axis"
+        )
+    for tensor, (_, nbytes) in zip(tensors, bound_ranges(launch, sizes), strict=True):
+        if nbytes > device.max_binding_bytes:
+            raise LimitError(
+                f"{name} needs {tensor.name!r}, of {format_bytes(nbytes)}, in one binding, but "
+                f"{device.name} allows {format_bytes(device.max_binding_bytes)}"
+            )

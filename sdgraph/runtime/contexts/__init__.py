@@ -1,0 +1,1 @@
+"""Users' own shaders, and the contexts that run them among executors."""

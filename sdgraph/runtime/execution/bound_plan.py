@@ -1,0 +1,181 @@
+"""A plan bound to a device: its buffers, pipelines and bind groups, made once.
+
+A command buffer cannot be submitted twice, so every run encodes again, and encoding is kept to a
+loop over what is made here.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sdgraph.base.dtypes import int32
+from sdgraph.compiler.plan import Buffer, Dispatch, Loop, Plan, Step
+from sdgraph.kernels.templates.loops import GATE_ENTRY
+from sdgraph.runtime.device.check_status import Status
+from sdgraph.runtime.device.commands import Commands, Stored
+from sdgraph.runtime.device.gpu import ALIGNMENT, Access, Binding, Gpu, Pipeline
+from sdgraph.runtime.device.memory import Handle
+from sdgraph.runtime.execution.device_weights import Weight
+
+#: The buffers of an executor's plans, by size and number. Plans run one at a time, and share them.
+Pool = MutableMapping[tuple[int, int], Handle]
+
+#: A loop that can stop early is encoded whole if it has at most this many rounds.
+_SHORT_LOOP = 128
+#: The rounds of a longer one before the host first reads its flag.
+_FIRST_LOOK = 16
+
+
+class _Call(NamedTuple):
+    pipeline: Pipeline
+    group: Handle
+    grid: tuple[int, int, int] | Binding
+    cost: int
+
+
+class BoundPlan:
+    """Everything that a plan needs on a device, which the caller must hold."""
+
+    def __init__(self, plan: Plan, gpu: Gpu, pool: Pool, status: Status) -> None:
+        self.plan, self._gpu, self._status = plan, gpu, status
+        #: Whether a run has to stop and read a loop's flag.
+        self.waits = _has_long_loop(plan.steps)
+        written = {buffer for step in plan.dispatches for buffer in step.writes}
+        self.has_checks = any(buffer.role == "status" for buffer in written)
+        used = [b for step in plan.dispatches for b in step.reads + step.writes]
+        buffers = list(dict.fromkeys([*plan.leaves.values(), *plan.outputs, *used]))
+        slots = _slots([buffer for buffer in buffers if buffer.role in ("feed", "temporary")])
+        held = {leaf: buffer for leaf, buffer in plan.leaves.items() if buffer.role == "weight"}
+        new = [b.nbytes for leaf, b in held.items() if not Weight.existing(leaf, gpu)]
+        gpu.memory.reserve(
+            sum(new) + sum(slot[0] for slot in slots.values() if slot not in pool), "the plan"
+        )
+
+        self.weights = {leaf: Weight.of(leaf, gpu) for leaf in held}
+        self.handles = {buffer: self.weights[leaf].stored.buffer for leaf, buffer in held.items()}
+        self.handles |= {
+            buffer: status.word.buffer for buffer in buffers if buffer.role == "status"
+        }
+        for buffer, slot in slots.items():
+            self.handles[buffer] = pool[slot] = pool.get(slot) or gpu.allocate(slot[0])
+        self.updated = [self.weights[leaf] for leaf, buffer in held.items() if buffer in written]
+        updating = [n for n, step in enumerate(plan.steps) if _updates(step)]
+        self._first_update = min(updating, default=len(plan.steps))
+        self._uniforms = self._upload_uniforms(plan.dispatches)
+        self._calls = {step: self._bind(step) for step in plan.dispatches}
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the driver dropped the upload of its uniforms."""
+        return any(binding.buffer.period.dropped for binding in self._uniforms.values())
+
+    def encode(self, commands: Commands) -> None:
+        """Add one run of the plan to `commands`. If it `waits`, this submits and reads back too.
+
+        Ctrl-C may stop it up to its first update, which comes after every loop. So a run applies
+        all of its updates, or none.
+        """
+        self._expect_checks()
+        for number, step in enumerate(self.plan.steps):
+            if number <= self._first_update:
+                commands.stop_if_interrupted()
+            if isinstance(step, Dispatch):
+                commands.dispatch(*self._calls[step])
+            elif isinstance(step, Loop):
+                self._encode_loop(commands, step)
+            else:
+                commands.barrier()
+            if number == self._first_update:
+                commands.on_submit(self._mark_updated)
+
+    def call(self, step: Dispatch) -> tuple[Pipeline, Handle, tuple[int, int, int], int]:
+        """The arguments that run one dispatch alone, whatever its gate says."""
+        pipeline, group, _, cost = self._calls[step]
+        return pipeline, group, step.workgroups, cost
+
+    def _mark_updated(self) -> None:
+        for weight in self.updated:
+            weight.mark_updated()
+
+    def _expect_checks(self) -> None:
+        self._status.unread |= self.has_checks
+
+    def _encode_loop(self, commands: Commands, loop: Loop) -> None:
+        """Its barriers are left to wgpu, since a compute pass for each would cost too much.
+
+        A skipped round still costs its encoding, so a long loop reads its flag at times.
+        """
+        next_look = _FIRST_LOOK
+        for done in itertools.count() if loop.count is None else range(loop.count):
+            commands.stop_if_interrupted()
+            if loop.gate and _is_long(loop) and done == next_look:
+                (still_open,) = commands.submit(
+                    [Stored(self.handles[loop.gate], (), int32)], [self._status]
+                )
+                self._expect_checks()
+                if not still_open:
+                    break
+                next_look += min(done, _SHORT_LOOP)
+            for step in loop.steps:
+                if isinstance(step, Dispatch):
+                    commands.dispatch(*self._calls[step])
+                elif isinstance(step, Loop):
+                    self._encode_loop(commands, step)
+
+    def _upload_uniforms(self, dispatches: Sequence[Dispatch]) -> Mapping[tuple[int, ...], Binding]:
+        """One buffer with each distinct set of sizes."""
+        distinct = list(dict.fromkeys(step.uniforms for step in dispatches if step.uniforms))
+        if not distinct:
+            return {}
+        stride = -(-4 * max(map(len, distinct)) // ALIGNMENT) * ALIGNMENT
+        table = np.zeros((len(distinct), stride // 4), np.int32)
+        for row, values in zip(table, distinct, strict=True):
+            row[: len(values)] = values
+        buffer = self._gpu.allocate(table.nbytes, "uniform")
+        self._gpu.write(buffer, table)
+        return {
+            values: Binding(buffer, -(-len(values) // 4) * 16, n * stride)
+            for n, values in enumerate(distinct)
+        }
+
+    def _bind(self, step: Dispatch) -> _Call:
+        accesses: list[Access] = ["read-only-storage" for _ in step.reads]
+        accesses += ["storage" for _ in step.writes]
+        handles = [self.handles[buffer] for buffer in step.reads + step.writes]
+        bindings = list(map(Binding, handles, step.binding_bytes, step.binding_offsets))
+        if step.uniforms:
+            accesses.append("uniform")
+            bindings.append(self._uniforms[step.uniforms])
+        self._gpu.interrupt.deliver()  # compiling a plan can take a minute
+        pipeline = self._gpu.pipeline(step.wgsl, tuple(accesses), step.name)
+        grid = step.gate and Binding(self.handles[step.gate[0]], 12, 4 * GATE_ENTRY * step.gate[1])
+        return _Call(
+            pipeline, self._gpu.bind(pipeline, bindings), grid or step.workgroups, step.cost
+        )
+
+
+def _slots(buffers: Sequence[Buffer]) -> dict[Buffer, tuple[int, int]]:
+    """A place in the pool for each buffer. Sizes are rounded up, so that near ones coincide."""
+    taken: Counter[int] = Counter()
+    slots = {}
+    for buffer in buffers:
+        step = max(2 ** buffer.nbytes.bit_length() // 8, ALIGNMENT)  # wastes at most a quarter
+        size = -(-buffer.nbytes // step) * step
+        slots[buffer] = size, taken[size]
+        taken[size] += 1
+    return slots
+
+
+def _updates(step: Step) -> bool:
+    return isinstance(step, Dispatch) and any(buffer.role == "weight" for buffer in step.writes)
+
+
+def _is_long(loop: Loop) -> bool:
+    return loop.gate is not None and (loop.count is None or loop.count > _SHORT_LOOP)
+
+
+def _has_long_loop(steps: Sequence[Step]) -> bool:
+    return any(_is_long(s) or _has_long_loop(s.steps) for s in steps if isinstance(s, Loop))

@@ -1,0 +1,158 @@
+"""Checks the data given to a run against the placeholders, and finds the symbolic sizes."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from sdgraph.base import dims
+from sdgraph.base.dims import Dim, Size, Symbol
+from sdgraph.base.dtypes import Array, to_array
+from sdgraph.base.errors import DTypeError, FeedError, ForeignFeedError
+from sdgraph.compiler.program import Program
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.registry import suggest
+from sdgraph.graph.variable import Variable
+from sdgraph.runtime.device.arrays import DeviceArray
+
+#: Data by placeholder or by its name.
+Feeds = Mapping[Any, Any]
+Fed = dict[Variable, Array | DeviceArray]
+Shapes = dict[Variable, tuple[int, ...]]
+
+
+def by_placeholder(graph: Graph, feeds: Feeds | None) -> dict[Variable, Any]:
+    """The feeds, keyed by variable. A key that is not a placeholder of the graph is an error."""
+    if feeds is not None and not hasattr(feeds, "items"):
+        raise FeedError(f"feeds must be a dict by placeholder or name, got {type(feeds).__name__}")
+    found = {}
+    for key, data in feeds.items() if feeds is not None else ():
+        variable = graph.names[key] if key in graph else key
+        if not isinstance(variable, Variable):
+            known = [placeholder.name for placeholder in graph.placeholders]
+            raise FeedError(f"{key!r} is not a placeholder{suggest(key, known)}; they are {known}")
+        if variable.graph is not graph:
+            raise ForeignFeedError(f"{variable} is fed, but belongs to another graph")
+        if variable.kind != "placeholder":
+            raise FeedError(
+                f"{variable} is not a placeholder, so it cannot be fed; assign a parameter's "
+                ".value, or replace a variable with sd.substitute"
+            )
+        if variable in found:
+            raise FeedError(f"{variable} is fed twice, by name and as a variable")
+        found[variable] = data
+    return found
+
+
+class Signature:
+    """What a program needs of its feeds.
+
+    The elements of some placeholders are read. Others only give a size, or were folded away; these
+    are checked if they are fed, and needed only if nothing else gives the size.
+    """
+
+    def __init__(self, declared: Program, lowered: Program) -> None:
+        self._graph, self._requirements = declared.graph, declared.requirements
+        self.read = [leaf for leaf in lowered.leaves() if leaf.kind == "placeholder"]
+        self._read = set(self.read)
+        self._symbols = _names(lowered.sizes())
+        unknown = self._symbols.difference(*map(_given_symbols, self.read))
+        mentioned = set(declared.leaves())
+        self._optional = [
+            placeholder
+            for placeholder in self._graph.placeholders
+            if placeholder in mentioned or unknown & _given_symbols(placeholder)
+        ]
+
+    def convert(self, feeds: Feeds | None) -> Fed:
+        """The feeds that matter, as arrays of their placeholders' dtypes."""
+        return {
+            x: data if x not in self._read and _has_dtype(data, x) else _convert(x, data)
+            for x, data in self._relevant(feeds).items()
+        }
+
+    def shapes(self, feeds: Feeds | None) -> Shapes:
+        """The shapes of the feeds that matter, where a tuple of ints stands for an array."""
+        return {
+            x: tuple(map(int, data)) if _is_shape(data) else _convert(x, data).shape
+            for x, data in self._relevant(feeds).items()
+        }
+
+    def _relevant(self, feeds: Feeds | None) -> dict[Variable, Any]:
+        given = by_placeholder(self._graph, feeds)
+        missing = [x for x in self.read if x not in given]
+        if missing:
+            raise FeedError(f"no data was fed for {', '.join(map(str, missing))}")
+        return {x: given[x] for x in self._optional if x in given}
+
+    def sizes(self, shapes: Shapes) -> dict[str, int]:
+        """The value of each symbol. It raises unless every shape and requirement holds."""
+        sizes = _bind(shapes)
+        for name in sorted(self._symbols - sizes.keys()):
+            sources = [x.name for x in self._optional if name in _given_symbols(x)]
+            raise FeedError(
+                f"the size {name!r} is needed; feed a placeholder that has it: {sources}"
+            )
+        for requirement, node in self._requirements:
+            names = _names((requirement.left, requirement.right))
+            if names <= sizes.keys() and not requirement.holds(sizes):
+                values = ", ".join(f"{name} = {sizes[name]}" for name in sorted(names))
+                raise FeedError(
+                    f"{node.origin}: {requirement.message}, but the feeds have {values}\n"
+                    f"  at {node.location}"
+                )
+        return sizes
+
+
+def _bind(shapes: Shapes) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    sources: dict[str, Variable] = {}
+    for x, shape in shapes.items():
+        if min(shape, default=0) < 0:
+            raise FeedError(f"the shape {shape} that stands for {x} has a negative size")
+        if len(shape) != x.ndim:
+            raise FeedError(f"{x} has {x.ndim} axes, but its feed has shape {shape}")
+        for size, actual in zip(x.shape, shape, strict=True):
+            if isinstance(size, Dim) and isinstance(size.atom, Symbol):
+                name = size.atom.name
+                other = sources.setdefault(name, x)
+                if sizes.setdefault(name, actual) != actual:
+                    raise FeedError(
+                        f"the size {name!r} is {sizes[name]} in the feed for {other.name!r}, but "
+                        f"{actual} in the feed for {x.name!r}"
+                    )
+    for x, shape in shapes.items():
+        for size, actual in zip(x.shape, shape, strict=True):
+            if _names([size]) <= sizes.keys() and dims.evaluate(size, sizes) != actual:
+                raise FeedError(
+                    f"the feed for {x} has shape {shape}, where {actual} must be {size}"
+                )
+    return sizes
+
+
+def _convert(placeholder: Variable, data: Any) -> Array | DeviceArray:
+    if isinstance(data, DeviceArray) and data.dtype == placeholder.dtype:
+        return data
+    try:
+        return to_array(data, placeholder.dtype)
+    except DTypeError as error:
+        raise FeedError(f"the feed for {placeholder} does not fit: {error}") from None
+
+
+def _has_dtype(data: object, placeholder: Variable) -> bool:
+    """If so, an array that only gives a size need not be laid out in rows."""
+    return type(data) is np.ndarray and data.dtype == placeholder.dtype
+
+
+def _is_shape(data: object) -> bool:
+    return isinstance(data, tuple) and all(isinstance(size, Integral) for size in data)
+
+
+def _names(sizes: Iterable[Size]) -> set[str]:
+    return {symbol.name for size in sizes for symbol in dims.symbols(size)}
+
+
+def _given_symbols(placeholder: Variable) -> set[str]:
+    atoms = (size.atom for size in placeholder.shape if isinstance(size, Dim))
+    return {atom.name for atom in atoms if isinstance(atom, Symbol)}

@@ -1,0 +1,1 @@
+"""What the host does around the steps: batches, epochs, metrics and listeners."""

@@ -1,0 +1,204 @@
+"""Cuts data into batches, reading no more of it than the batch in hand.
+
+The order of an epoch depends only on the graph's seed and the epoch's number, so a count of what
+has been done is all that it takes to resume one.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sdgraph.base.dims import Size
+from sdgraph.base.errors import ConfigError, FeedError
+from sdgraph.graph.variable import Variable
+from sdgraph.graph.walk import needed_variables
+from sdgraph.runtime.device.arrays import DeviceArray
+from sdgraph.runtime.execution.feeds import Feeds, by_placeholder
+
+#: A dict of arrays, or an iterable of feeds.
+Data = Mapping[Any, Any] | Iterable[Feeds]
+#: Keeps the shuffles apart from the initialisers, which draw from the same seed.
+_SHUFFLE_STREAM = 0x5348_5546
+
+
+class ShortDataError(FeedError):
+    """The data ends before the place at which an epoch was to go on."""
+
+
+def require_count(name: str, value: object, least: int = 1) -> int:
+    """An argument that must be a whole number."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise ConfigError(f"{name} must be an int of at least {least}, got {value!r}")
+    return int(value)
+
+
+class Rows:
+    """Where the feeds of some outputs have their rows.
+
+    It is the dim named "batch", or else the first axis of the first placeholder in which that
+    varies, or else of the first placeholder. Outputs that read no such placeholder have one row.
+    """
+
+    def __init__(self, outputs: Sequence[Variable]) -> None:
+        self.graph = outputs[0].graph
+        read = needed_variables(outputs)
+        arrays = [x for x in self.graph.placeholders if x in read and x.ndim]
+        places = [(x, n) for x in arrays for n, size in enumerate(x.shape) if str(size) == "batch"]
+        places += [(x, 0) for x in sorted(arrays, key=lambda x: isinstance(x.shape[0], int))]
+        self.placeholder: Variable | None = places[0][0] if places else None
+        self.axis = places[0][1] if places else 0
+        self.size: Size = 1 if self.placeholder is None else self.placeholder.shape[self.axis]
+
+    def count(self, feeds: Feeds | None) -> int:
+        """The rows of one batch. Feeds that do not tell are left for the executor to refuse."""
+        data = by_placeholder(self.graph, feeds).get(self.placeholder)  # type: ignore[arg-type]
+        shape = _indexable(self.placeholder, data).shape if data is not None else ()
+        if len(shape) > self.axis and not shape[self.axis]:
+            raise FeedError(f"a batch has no rows: the feed for {self.placeholder} is {shape}")
+        return int(shape[self.axis]) if len(shape) > self.axis else 1
+
+
+class Batch(NamedTuple):
+    """Feeds, their rows, and the position in the epoch after them."""
+
+    feeds: Feeds
+    rows: int
+    end: int
+
+
+class Arrays:
+    """Arrays with one row for each example. A position is a number of rows."""
+
+    def __init__(self, data: Mapping[Any, Any], rows: Rows, batch_size: int, shuffle: bool) -> None:
+        given = {x: _indexable(x, each) for x, each in by_placeholder(rows.graph, data).items()}
+        self._whole = {x: each for x, each in given.items() if _has_no_rows(x, each, rows)}
+        self.columns = {
+            x: each.numpy() if isinstance(each, DeviceArray) else each
+            for x, each in given.items()
+            if x not in self._whole
+        }
+        self.length = _common_length(self.columns, rows)
+        self._seed, self._shuffle, self.batch_size = rows.graph.seed, bool(shuffle), batch_size
+        #: Positions carry over between sources with equal descriptions.
+        self.description = f"{self.length} rows, {'shuffled' if shuffle else 'in order'}"
+        sizes = {min(batch_size, self.length), self.length % batch_size} - {0}
+        if rows.placeholder is not None and isinstance(rows.size, int) and sizes != {rows.size}:
+            raise FeedError(
+                f"{rows.placeholder} takes exactly {rows.size} rows, but {self.length} rows with "
+                f"batch_size={batch_size} give batches of {sorted(sizes)}; name its first dim"
+            )
+
+    def remaining(self, position: int) -> int | None:
+        """The batches from a position to the end."""
+        return math.ceil((self.length - position) / self.batch_size)
+
+    def batches(self, epoch: int, position: int, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
+        """One rank's share of each batch after a position. A share may have no rows."""
+        order = np.arange(self.length)
+        if self._shuffle:
+            np.random.default_rng([self._seed, _SHUFFLE_STREAM, epoch]).shuffle(order)
+        for start in range(position, self.length, self.batch_size):
+            chosen = np.sort(order[start : start + self.batch_size])  # as files are read fastest
+            share = np.array_split(chosen, ranks)[rank] if ranks > 1 else chosen
+            index = _as_index(share)
+            feeds = {x: column[index] for x, column in self.columns.items()}
+            yield Batch(feeds | self._whole, len(share), start + len(chosen))
+
+
+class Stream:
+    """Feeds that are batches already, and this rank's own. A position is a number of batches."""
+
+    description = "an iterable of feeds"
+
+    def __init__(self, data: Iterable[Feeds], rows: Rows) -> None:
+        self.data, self._rows = data, rows
+        #: The batches that were taken from it before, if it is an iterator.
+        self.taken = 0
+
+    def remaining(self, position: int) -> int | None:
+        """The batches from a position to the end, if that is known."""
+        try:
+            return len(self.data) - position if isinstance(self.data, Sized) else None
+        except TypeError:  # PyTorch's DataLoader has a `__len__` even where it has no length
+            return None
+
+    def batches(self, epoch: int, position: int, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
+        """The batches after a position, which it reaches by reading those before."""
+        end = taken = self.taken
+        self.taken = 0
+        for end, feeds in enumerate(self.data, taken + 1):
+            if not hasattr(feeds, "items"):
+                raise FeedError(
+                    "the data must be a dict of arrays, or yield dicts by placeholder or name, "
+                    f"but it yields {type(feeds).__name__}"
+                )
+            if end > position:
+                yield Batch(feeds, self._rows.count(feeds), end)
+        if not end:
+            raise FeedError(
+                "the data is empty: it gave no batch. A generator is exhausted after one pass; "
+                "use a list, or an object whose __iter__ starts again"
+            )
+        if end < position and ranks == 1:
+            raise ShortDataError(
+                f"the unfinished epoch had reached batch {position}, but this data has only {end}; "
+                "the next fit starts that epoch again"
+            )
+
+
+def as_source(data: Data, rows: Rows, batch_size: int, shuffle: bool = False) -> Arrays | Stream:
+    """Check the data as far as that is possible without reading it."""
+    batch_size = require_count("batch_size", batch_size)
+    if isinstance(data, Mapping):
+        return Arrays(data, rows, batch_size, shuffle)
+    iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    if not iterable or isinstance(data, np.ndarray | str):
+        raise FeedError(
+            "the data must be a dict of arrays by placeholder or name, or an iterable of such "
+            f"dicts, got {type(data).__name__}"
+        )
+    return Stream(data, rows)
+
+
+def _indexable(placeholder: Variable | None, data: Any) -> Any:
+    """What has a shape is left as it is, since it may be a file. pandas would index by label."""
+    if hasattr(data, "shape") and not hasattr(data, "iloc"):
+        return data
+    try:
+        return np.asarray(data)
+    except ValueError as error:
+        raise FeedError(f"the data for {placeholder} is not a rectangular array: {error}") from None
+
+
+def _has_no_rows(x: Variable, data: Any, rows: Rows) -> bool:
+    """Whether every batch takes all of the data, as with a temperature or weights of classes."""
+    fixed = not x.ndim or (isinstance(x.shape[0], int) and x.shape[0] != rows.size)
+    return fixed and tuple(data.shape[:1]) == x.shape[:1] and x is not rows.placeholder
+
+
+def _common_length(columns: Mapping[Variable, Any], rows: Rows) -> int:
+    if rows.axis:
+        raise FeedError(
+            f"arrays are cut along their first axis, but {rows.placeholder} has its batch on "
+            f"axis {rows.axis}; give an iterable of feeds"
+        )
+    if rows.placeholder is not None and rows.placeholder not in columns:
+        raise FeedError(f"the data has no entry for {rows.placeholder}")
+    for x, column in columns.items():
+        if len(column.shape) != x.ndim:
+            raise FeedError(f"{x} has {x.ndim} axes, but its data has shape {column.shape}")
+    lengths = {x.name: int(column.shape[0]) for x, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise FeedError(f"the arrays must have equal lengths, but their rows number {lengths}")
+    if not any(lengths.values()):
+        raise FeedError("the data is empty: it has no rows")
+    return next(iter(lengths.values()))
+
+
+def _as_index(rows: Any) -> Any:
+    """A slice where the sorted rows are neighbours, since that copies nothing."""
+    first = int(rows[0]) if len(rows) else 0
+    return rows if len(rows) and rows[-1] - first >= len(rows) else slice(first, first + len(rows))

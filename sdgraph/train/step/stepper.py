@@ -1,0 +1,178 @@
+"""Builds a training step on the graph, and runs it. A warm step does no graph work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from sdgraph import ops
+from sdgraph.autodiff import grad
+from sdgraph.base.dtypes import Array, accumulator, bool_
+from sdgraph.base.errors import GradientError
+from sdgraph.base.shapes import static
+from sdgraph.graph.building import reason_of
+from sdgraph.graph.config import Config
+from sdgraph.graph.operands import as_variable, cast
+from sdgraph.graph.variable import Variable
+from sdgraph.graph.walk import needed_variables
+from sdgraph.runtime.execution.feeds import Feeds
+from sdgraph.runtime.executor import Executor
+from sdgraph.train.annex import Annex
+from sdgraph.train.distributed.all_reduce import Exchange
+from sdgraph.train.distributed.ranks import Ranks
+from sdgraph.train.loop.data import Rows
+from sdgraph.train.loop.metric_sums import Measures, Metrics
+from sdgraph.train.step.loss_scale import LossScale
+from sdgraph.train.step.mixed_precision import HalfPrecision
+from sdgraph.train.step.parameter_groups import Group
+from sdgraph.train.step.updates import Descent, require_finite
+from sdgraph.train.weighting import divisor_of
+
+
+@dataclass(frozen=True)
+class TrainerConfig(Config):
+    """The settings of a trainer that decide its numbers."""
+
+    clip_norm: float | None = None
+    accumulate: int = 1
+    precision: Literal["float32", "float16"] = "float32"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("clip_norm", self.clip_norm is None or self.clip_norm > 0, "above 0, or None")
+        self.require("accumulate", self.accumulate >= 1, "at least 1")
+
+
+class _Runs(NamedTuple):
+    """A step is one run. With several ranks, it is one before the exchange and one after it."""
+
+    first: Executor
+    second: Executor | None = None
+    #: For each statistic, whether it comes from the second run.
+    late: Sequence[bool] = ()
+
+
+class Stepper:
+    """Takes steps, and counts them as the device does.
+
+    Attributes:
+        steps: the steps submitted. The device's count is less if a check has failed since.
+    """
+
+    def __init__(
+        self,
+        annex: Annex,
+        loss: Variable,
+        groups: Sequence[Group],
+        config: TrainerConfig,
+        ranks: Ranks,
+        device: Any,
+    ) -> None:
+        self._annex, self._config, self._device = annex, config, device
+        self._runs: dict[tuple[Measures, bool], _Runs] = {}
+        self._declared_loss, self.rows, self.steps = loss, Rows([loss]), 0
+        with annex.building():
+            weight = divisor_of(loss)
+            if weight is None:
+                weight = as_variable(self.rows.size, loss.graph)
+            self._half = HalfPrecision(loss) if config.precision == "float16" else None
+            scale = LossScale(annex) if self._half else None
+            loss = cast(self._half(loss) if self._half else loss, accumulator(loss.dtype))
+            gradients = _gradients(loss, [x for group in groups for x in group.parameters], scale)
+            self._exchange = Exchange(annex, gradients, weight, ranks) if ranks.size > 1 else None
+            loss = ops.where((weight == 0) & ops.isnan(loss), 0, loss)  # a mean of nothing
+            self._loss, loss_failed = require_finite(loss, "the loss"), ~ops.isfinite(loss)
+            if self._exchange:  # the run after the exchange is reached only with a finite loss
+                gradients, weight = self._exchange.gradients, self._exchange.weight
+                loss_failed = loss.graph.literal(False, bool_)
+            self.descent = Descent(
+                annex,
+                groups,
+                gradients,
+                weight,
+                loss_failed=loss_failed,
+                clip_norm=config.clip_norm,
+                accumulate=config.accumulate,
+                scale=scale,
+            )
+        self.recount()
+
+    def recount(self) -> None:
+        """Wait for the device, and take over its count. This raises the error of a failed check."""
+        self.steps = int(self.descent.steps.value)
+
+    def measures(self, metrics: Metrics) -> Measures:
+        """The loss and these metrics."""
+        with self._annex.building():
+            return Measures(self._declared_loss, metrics)
+
+    def executor(self, measures: Measures) -> Executor:
+        """What computes the gradients in a step that changes the parameters."""
+        return self._runs_for(measures, True).first
+
+    def step(self, feeds: Feeds | None, rows: int, measures: Measures, fetch: bool) -> list[Any]:
+        """Take a step, and return the statistics. Without `fetch` they may be on the device."""
+        first, second, late = self._runs_for(
+            measures, (self.steps + 1) % self._config.accumulate == 0
+        )
+        results: list[Any]
+        if self._exchange is None or second is None:
+            results = first.run(feeds, fetch=fetch)
+        else:
+            early = [x for x, is_late in zip(measures.statistics, late, strict=True) if not is_late]
+            wanted = [*early, *self._exchange.outgoing]
+            arrays = first.run(feeds) if rows else list(map(_zeros, wanted))
+            self._exchange.add_up(arrays[len(early) :])
+            sources = iter(arrays), iter(second.run())
+            results = [next(sources[is_late]) for is_late in late]
+        self.steps += 1
+        return results
+
+    def forget(self, measures: Measures) -> None:
+        """Drop the executors that compute these measures."""
+        self._runs = {key: runs for key, runs in self._runs.items() if key[0] is not measures}
+
+    def _runs_for(self, measures: Measures, applies: bool) -> _Runs:
+        if (measures, applies) not in self._runs:
+            self._runs[measures, applies] = self._build(measures, applies)
+        return self._runs[measures, applies]
+
+    def _build(self, measures: Measures, applies: bool) -> _Runs:
+        with self._annex.building():
+            others = [self._half(x) if self._half else x for x in measures.statistics[1:]]
+        statistics = [self._loss, *others]
+        updates = self.descent.applying if applies else self.descent.collecting
+        if self._exchange is None:
+            return _Runs(Executor(statistics, updates=updates, device=self._device, training=True))
+        late = [depends_on(x, self._exchange.incoming) for x in statistics]
+        before = [x for x, is_late in zip(statistics, late, strict=True) if not is_late]
+        after = [x for x, is_late in zip(statistics, late, strict=True) if is_late]
+        return _Runs(
+            Executor([*before, *self._exchange.outgoing], device=self._device, training=True),
+            Executor(after, updates=updates, device=self._device, training=True),
+            late,
+        )
+
+
+def depends_on(variable: Variable, sources: Sequence[Variable]) -> bool:
+    """Whether `variable` is one of `sources`, or is computed from one."""
+    return not needed_variables([variable]).isdisjoint(sources)
+
+
+def _zeros(x: Variable) -> Array:
+    return np.zeros(static(x.shape), x.dtype)
+
+
+def _gradients(
+    loss: Variable, parameters: list[Variable], scale: LossScale | None
+) -> dict[Variable, Variable]:
+    try:
+        found = grad(loss, parameters, cotangent=scale.factor if scale else None)
+    except GradientError as error:
+        reason = reason_of(error)
+        remedy = "leave them out of `parameters`, or freeze them"
+        raise GradientError(reason.replace("allow_unused=True gives zeros", remedy)) from None
+    if scale:
+        found = [cast(x, accumulator(x.dtype)) / scale.factor for x in found]
+    return dict(zip(parameters, found, strict=True))

@@ -1,0 +1,1 @@
+"""The `.sdg` format, which holds a graph with its values."""

@@ -1,0 +1,134 @@
+"""A graph as JSON data and named tensors. What could not be loaded again is refused here."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Set
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sdgraph.base.dtypes import Array
+from sdgraph.base.errors import ConfigError, GraphError
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.op import OPS
+from sdgraph.graph.properties import encode
+from sdgraph.graph.subgraph import Subgraph
+from sdgraph.graph.variable import Node, Variable
+from sdgraph.serialization.limits import require_axes
+from sdgraph.serialization.safetensors_file import is_tensor_name
+from sdgraph.serialization.sdg.private import left_out
+
+
+def checksum(array: Array) -> str:
+    """The SHA-256 of an array's elements, little-endian and row-major."""
+    dense = np.asarray(array, array.dtype.newbyteorder("<"), order="C")
+    return hashlib.sha256(dense.reshape(-1).data).hexdigest()
+
+
+def encode_graph(
+    graph: Graph, private_leaves: Set[Variable]
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The graph's description and values. Of its private part, the leaves given are included.
+
+    The description still lacks what `add_checksums` adds, which needs no snapshot.
+    """
+    outputs = _names(graph, graph.outputs, "g.outputs")
+    omitted = left_out(graph) - private_leaves
+    leaves = [leaf for leaf in graph.leaves if leaf not in omitted]
+    nodes = [node for node in graph.nodes if node.outputs[0] not in omitted]
+    shared = set(graph.tape.shared.values())
+    variables = [*leaves, *(output for node in nodes for output in node.outputs)]
+    for variable in variables:
+        require_axes(variable.shape, variable.name)
+    tensors: dict[str, Array] = {}
+    content = {
+        "seed": graph.seed,
+        "stream_count": graph.stream_count,
+        "leaves": [_encode_leaf(leaf, tensors) for leaf in leaves],
+        "nodes": [_encode_node(node, node in shared) for node in nodes],
+        "updates": [
+            _names(graph, update, "g.updates")
+            for update in graph.updates
+            if omitted.isdisjoint(update)
+        ],
+        "outputs": outputs,
+        "private": [variable.name for variable in variables if variable in private_leaves],
+    }
+    return content, tensors
+
+
+def add_checksums(content: dict[str, Any], tensors: Mapping[str, Array]) -> None:
+    """Complete the result of `encode_graph`."""
+    for entry in content["leaves"]:
+        if entry["kind"] != "placeholder":
+            entry["sha256"] = checksum(tensors[entry.get("tensor", entry["name"])])
+
+
+def _names(graph: Graph, variables: Iterable[Variable], what: str) -> list[str]:
+    if not isinstance(variables, list | tuple):
+        raise GraphError(f"{what} must be a list of variables, got {variables!r:.80}")
+    for x in variables:
+        if not isinstance(x, Variable) or x.name not in graph or graph[x.name] is not x:
+            raise GraphError(f"{what} must hold only variables of this graph, got {x!r:.80}")
+    return [variable.name for variable in variables]
+
+
+def _encode_leaf(leaf: Variable, tensors: dict[str, Array]) -> dict[str, Any]:
+    entry = {
+        "name": leaf.name,
+        "kind": leaf.kind,
+        "dtype": leaf.dtype.name,
+        "shape": encode(leaf.shape),
+    }
+    if leaf.frozen:
+        entry["frozen"] = True
+    if leaf.initializer is not None:
+        try:
+            entry["initializer"] = encode(leaf.initializer)
+        except ConfigError as error:
+            raise ConfigError(f"the initialiser of {leaf}: {error}") from None
+    if leaf.cell is not None:
+        key = leaf.name
+        while not is_tensor_name(key) or (key != leaf.name and key in leaf.graph) or key in tensors:
+            key = entry["tensor"] = "_" + key.encode(errors="replace").decode()
+        tensors[key] = leaf.cell.read()
+    return entry
+
+
+def _encode_node(node: Node, shared: bool) -> dict[str, Any]:
+    _require_savable(node)
+    entry: dict[str, Any] = {
+        "op": node.op.name,
+        "inputs": [x.name for x in node.inputs],
+        "outputs": [y.name for y in node.outputs],
+    }
+    if properties := node.op.properties():
+        entry["properties"] = properties
+    if node.phase != "forward":
+        entry["phase"] = node.phase
+    if node.stream is not None:
+        entry["stream"] = node.stream
+    if shared != (node.phase == "backward"):
+        entry["shared"] = shared
+    if node.origin != node.op.name:
+        entry["origin"] = node.origin
+    return entry
+
+
+def _require_savable(node: Node) -> None:
+    op, cls = node.op, type(node.op)
+    # A class that was defined again, as in a notebook, has replaced this one under its name.
+    if op.name not in OPS or OPS[op.name].__qualname__ != cls.__qualname__:
+        raise ConfigError(
+            f"{cls.__name__}, at {node.location}, cannot be saved because it is not registered; "
+            'decorate it with @sd.register_op("your.name")'
+        )
+    for name in vars(op):
+        if name != "config" and not isinstance(getattr(cls, name, None), cached_property):
+            raise ConfigError(
+                f"{op.name} cannot be saved because its attribute {name!r} would be lost; "
+                "make it a field of the op's config"
+            )
+    for value in op.config.fields().values():
+        for inner in value.nodes if isinstance(value, Subgraph) else ():
+            _require_savable(inner)

@@ -1,0 +1,115 @@
+"""The `.sdg` file: a safetensors file whose metadata holds the graph as versioned JSON.
+
+A checksum covers the JSON, which holds a checksum of each tensor. So a damaged file never loads as
+something else. The metadata has one key only, since safetensors writes several in a random order,
+and the same graph should give the same bytes.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Set
+from typing import Any, NoReturn
+
+from sdgraph.base.errors import ConfigError, FormatError, GraphError, LimitError
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.variable import Variable
+from sdgraph.serialization.limits import TOO_DEEP, UnsupportedFileError, excess, reading
+from sdgraph.serialization.paths import PathLike, as_path, warn_of_suffix
+from sdgraph.serialization.safetensors_file import open_tensors, write_tensors
+from sdgraph.serialization.sdg.decoding import decode_graph
+from sdgraph.serialization.sdg.encoding import add_checksums, encode_graph
+from sdgraph.serialization.snapshot import snapshot
+
+VERSION = 1
+_KEY = "sdgraph"
+
+
+def save(graph: Graph, path: PathLike) -> None:
+    """Write a graph and its current values to an `.sdg` file, leaving out what trainers added.
+
+    If it fails or is killed, an earlier file at `path` stays whole.
+    """
+    _write(graph, path, None, set())
+
+
+def load(path: PathLike) -> Graph:
+    """Read a graph from an `.sdg` file. Its custom ops must already be registered.
+
+    Nothing in the file is imported or evaluated. A damaged or foreign file raises `FormatError`.
+    """
+    return load_checkpoint(path)[0]
+
+
+def save_checkpoint(
+    graph: Graph, path: PathLike, extra: Callable[[], dict[str, Any]], states: Set[Variable]
+) -> None:
+    """`save`, with a trainer's private `states`, and with the strict JSON data that `extra` gives.
+
+    That is called within the snapshot, so it can describe the very step whose values are saved.
+    """
+    _write(graph, path, extra, states)
+
+
+def load_checkpoint(path: PathLike) -> tuple[Graph, dict[str, Any] | None]:
+    """`load`, and the `extra` of `save_checkpoint`. That is None in a file that `save` wrote."""
+    path = as_path(path)
+    with reading(path), open_tensors(path) as tensors:
+        if _KEY not in tensors.metadata:
+            raise FormatError("it holds tensors but no graph; read those with sd.load_weights")
+        content = _unseal(tensors.metadata[_KEY])
+        if problem := excess(content):
+            raise FormatError(problem)
+        extra = content.pop("extra", None)
+        if not isinstance(extra, dict | None):
+            raise FormatError(f"'extra' must be an object, got {extra!r:.80}")
+        return decode_graph(content, tensors), extra
+
+
+def require_graph(graph: object) -> None:
+    """Raise `GraphError` unless a call's first argument is a graph."""
+    if not isinstance(graph, Graph):
+        raise GraphError(f"the first argument must be an sd.Graph, got {graph!r:.80}")
+
+
+def _write(
+    graph: Graph, path: PathLike, extra: Callable[[], dict[str, Any]] | None, states: Set[Variable]
+) -> None:
+    require_graph(graph)
+    warn_of_suffix(as_path(path), ".sdg")
+    with snapshot(graph):
+        content, tensors = encode_graph(graph, states)
+        content |= {"extra": extra()} if extra else {}
+    add_checksums(content, tensors)
+    if problem := excess(content):
+        raise LimitError(f"cannot save the graph: {problem}")
+    try:
+        text = json.dumps(content, separators=(",", ":"), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"cannot save the graph: not all of it is strict JSON: {error}") from None
+    write_tensors(path, tensors, {_KEY: _seal(text)})
+
+
+def _seal(text: str) -> str:
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    return f'{{"version":{VERSION},"sha256":"{digest}","content":{text}}}'
+
+
+def _unseal(sealed: str) -> dict[str, Any]:
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is not JSON")
+
+    try:
+        document = json.loads(sealed, parse_constant=refuse)
+    except RecursionError:
+        raise FormatError(TOO_DEEP) from None
+    except ValueError as error:
+        raise FormatError(f"its graph is damaged: {error}") from None
+    match document:
+        case {"version": int(version)} if version > VERSION:
+            raise UnsupportedFileError(
+                f"it has format version {version}, and this sdgraph reads up to version {VERSION}; "
+                "upgrade sdgraph"
+            )
+        case {"content": dict(content)} if sealed == _seal(sealed.partition('"content":')[2][:-1]):
+            return content
+    raise FormatError("its graph is damaged: the checksum does not match")

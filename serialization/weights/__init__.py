@@ -1,0 +1,1 @@
+"""Weights without their graph, in our layout or PyTorch's."""
