@@ -254,11 +254,18 @@ class Code:
         self.line(f"if ({first}) {{ atomicStore(&status, u32({failure})); }}")
 
     def finish(
-        self, workgroups: Size, *, part: str = "", work: Size = 0, dense: bool = False
+        self,
+        workgroups: Size,
+        *,
+        part: str = "",
+        work: Size = 0,
+        dense: bool = False,
+        printed: int = 1,
     ) -> Launch:
         """The shader, to be run by `workgroups` workgroups. See `Launch` for the rest.
 
-        A `dense` kernel is a loop of multiply-adds, and its `work` counts all that it does.
+        A `dense` kernel is a loop of multiply-adds, and its `work` counts all that it does. That
+        of any other counts elements, and its text has the arithmetic of `printed` of them.
         """
         assert not (self._checks and self._guards), "updates must come after checks"
         bound = [tensor for tensor in self._bindings for _ in range(tensor.segments.count)]
@@ -279,7 +286,9 @@ class Code:
             workgroup_size=(self.workgroup_size, 1, 1),
             part=part,
             work=work,
-            operations_per_work=1 if dense else Launch.operations_per_work,
+            operations_per_work=1
+            if dense
+            else max(library.operations(body) // printed, Launch.operations_per_work),
         )
 
     def _from_zero(self, address: Size) -> str:
@@ -332,6 +341,8 @@ class Code:
 
 def starting_at(launch: Launch, first: int) -> Launch:
     """A launch that `Code` printed, whose workgroups are numbered from `first`, a uniform."""
+    assert launch.source.count(_WORKGROUP) == 1
+    assert launch.source.count(_SIZES) == bool(launch.uniforms)
     source = launch.source.replace(_WORKGROUP, f"sizes.first + {_WORKGROUP}")
     if launch.uniforms:
         source = source.replace(_SIZES, _SIZES + "first: i32, ")

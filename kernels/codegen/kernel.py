@@ -42,8 +42,7 @@ class Launch:
         workgroups: their number, which the planner folds into a grid; or the grid itself.
         part: what this launch does, if its kernel has several.
         work: a rough count of arithmetic operations, or of the elements that it goes through.
-        operations_per_work: what each of those costs. The default allows for an element's index
-            arithmetic and for the ops that are fused in.
+        operations_per_work: what each of those costs, with the ops that are fused in.
     """
 
     source: str

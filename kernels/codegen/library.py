@@ -12,9 +12,12 @@ into a float's exponent: Direct3D's compiler takes the bits of any small integer
 import re
 import textwrap
 from collections.abc import Iterable
+from functools import cache
 
 _FUNCTIONS: dict[str, str] = {}
 _CALL = re.compile(r"\b(\w+)\(")
+_OPERATOR = re.compile(r" [-+*/%&|^<>=!]+ ")
+_SLOW_BUILT_INS = dict.fromkeys(("exp", "exp2", "log", "sqrt"), 8)
 _DEFINITION = re.compile(r"^(?://.*\n)*fn (\w+)\((?:.*\}$|(?s:.*?)^\})", re.MULTILINE)
 
 
@@ -30,6 +33,19 @@ def polynomial(name: str, coefficients: Iterable[float]) -> str:
     last, *others = reversed([f"{coefficient:.9e}" for coefficient in coefficients])
     steps = "".join(f"    total = total * x + {coefficient};\n" for coefficient in others)
     return f"fn {name}(x: f32) -> f32 {{\n    var total = {last};\n{steps}    return total;\n}}"
+
+
+def operations(source: str) -> int:
+    """About how many operations `source` takes, with the functions that it calls, and no loops."""
+    calls = _CALL.findall(source)
+    return len(_OPERATOR.findall(source)) + sum(map(_operations_of, calls))
+
+
+@cache
+def _operations_of(name: str) -> int:
+    if name not in _FUNCTIONS:
+        return _SLOW_BUILT_INS.get(name, 1)
+    return operations(_FUNCTIONS[name].partition(f"fn {name}(")[2])
 
 
 def used_by(source: str) -> list[str]:

@@ -40,7 +40,8 @@ class Pointwise(Kernel[PointwiseSchedule]):
         with code.main():
             position = code.own_position(count)
             self.epilogue.write(code, position * schedule.width, [{}] * schedule.width)
-        return [code.finish(ceil_divide(count, schedule.workgroup_size), work=self.size)]
+        workgroups = ceil_divide(count, schedule.workgroup_size)
+        return [code.finish(workgroups, work=self.size, printed=schedule.width)]
 
 
 @dataclass(eq=False)

@@ -144,7 +144,9 @@ class _Printer:
         return code.finish(
             ceil_divide(teams * schedule.team, schedule.workgroup_size),
             part="" if self.stage is None else "partial",
-            work=rows * length,
+            work=rows * (length if scans_rows or not self.partials else self.parts),
+            printed=len(self.rows)
+            * (max(evaluate(length, {}), 1) if schedule.loop == "none" else schedule.along),
         )
 
     def _find_position(self, teams: Size) -> None:

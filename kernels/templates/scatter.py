@@ -59,7 +59,9 @@ class Scatter(Kernel[ScatterSchedule]):
         size = device.workgroup_size or (64 if gpu else 8)
         # An edit in place must cost no more than its updates, so it gets no larger second array.
         many = count > PLAIN_TERMS and not (self.in_place and rows > count)
-        compensated = self.is_sum and self.output.dtype.kind == "f" and many
+        segments = self.output.segments.count  # of the base and the output, and of the new array
+        fits = segments == 1 or 3 * segments + 4 <= device.max_storage_buffers
+        compensated = self.is_sum and self.output.dtype.kind == "f" and many and fits
         owners, chunks = power_of_two(min(wanted, rows)), -(-count // _CHUNK)
         return ScatterSchedule(size, width, owners, chunks, compensated)
 

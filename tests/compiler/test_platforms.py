@@ -107,9 +107,29 @@ def test_no_dispatch_is_long_enough_for_a_watchdog(g, platform):
     target, executor = sd.DeviceInfo.preset(platform), sd.Executor(large_work(g))
     plan = executor.plan({x: x.shape for x in g.placeholders}, target=target)
     assert_fits(plan, target)
-    assert max(dispatch.work for dispatch in plan.dispatches) <= target.max_work
+    assert max(dispatch.cost for dispatch in plan.dispatches) <= 1.05 * target.max_work
     products = [x.work for x in plan.dispatches if x.name == "matmul"]
     assert sum(products) == pytest.approx(2 * 4096**3)
+
+
+def test_fused_ops_count_toward_the_cost(g):
+    a, b = g.placeholder("a", (8000, 1)), g.placeholder("b", (8000,))
+    h = a - b
+    for _ in range(6):
+        h = sd.erf(sd.sin(h)) ** b
+    shapes = {a: a.shape, b: b.shape}
+    plans = [
+        sd.Executor(sd.sum(y, axis=1)).plan(shapes, target=sd.DeviceInfo()) for y in (a - b, h)
+    ]
+    light, heavy = (sum(dispatch.cost for dispatch in plan.dispatches) for plan in plans)
+    assert heavy > 30 * light and len(plans[1].dispatches) > 3
+
+
+def test_the_gradient_of_a_table_that_takes_four_bindings(g):
+    table, rows = g.placeholder("table", (150_000, 768)), g.placeholder("rows", (512,), "int32")
+    executor = sd.Executor(sd.grad(sd.sum(table[rows] ** 2), table))
+    plan = executor.plan({table: table.shape, rows: rows.shape}, target=sd.DeviceInfo())
+    assert_fits(plan, sd.DeviceInfo())
 
 
 @pytest.mark.kernels

@@ -5,6 +5,7 @@ import pytest
 from wgpu.backends import wgpu_native
 
 import sdgraph as sd
+from tests.runtime.test_streaming import count_up
 
 pytestmark = pytest.mark.kernels
 
@@ -75,9 +76,32 @@ def test_an_updated_weight_is_lost_until_it_is_assigned(g, traffic):
     assert [step.run(), step.run()] == [10, 11]
 
 
-def test_a_heavy_pass_that_is_killed_while_the_later_ones_run(g, monkeypatch):
-    x = g.placeholder("x", (1024, 1024))
-    executor = sd.Executor(sd.cumsum(x @ x)[-1])
+@pytest.mark.parametrize("submission", range(3))
+def test_a_profile_leaves_the_weights_as_they_were(g, traffic, submission):
+    w = g.parameter("w", value=5.0)
+    step = sd.Executor(w, updates={w: w + 1})
+    step.run()
+    drop(traffic, submission)
+    with dropped():
+        step.profile()
+    assert w.value == 6
+
+
+def test_a_context_does_not_compute_from_an_array_that_turns_out_to_be_lost(traffic):
+    device = sd.Device("wgpu")
+    source, target = device.zeros(1), device.zeros(1)
+    assert target.numpy() == 0
+    drop(traffic)
+    with device.context() as ctx:
+        ctx.fill(source, 7)
+    with dropped(), device.context() as ctx:
+        ctx.copy(source, target)
+        with dropped():
+            device.zeros(1).numpy()
+
+
+@pytest.fixture
+def first_pass_killed(monkeypatch):
     passes, begin = [], wgpu_native.GPUCommandEncoder.begin_compute_pass
 
     def begin_pass(encoder, **options):
@@ -86,7 +110,18 @@ def test_a_heavy_pass_that_is_killed_while_the_later_ones_run(g, monkeypatch):
             passes[0].dispatch_workgroups = lambda *grid: None
         return passes[-1]
 
+    sd.Device("wgpu")  # opening it runs a pass
     monkeypatch.setattr(wgpu_native.GPUCommandEncoder, "begin_compute_pass", begin_pass)
-    with dropped():
-        executor.run({x: np.ones(x.shape)})
+    yield
     assert len(passes) > 1
+
+
+def test_a_heavy_pass_that_is_killed_while_the_later_ones_run(g, first_pass_killed):
+    x = g.placeholder("x", (1024, 1024))
+    with dropped():
+        sd.run(sd.cumsum(x @ x)[-1], {x: np.ones(x.shape)})
+
+
+def test_a_pass_of_a_users_shader_that_is_killed(first_pass_killed):
+    with dropped():
+        count_up(sd.Device("wgpu"), 2).numpy()

@@ -1,5 +1,6 @@
 """Long work is submitted as it goes, in bounded memory, and Ctrl-C stops it where that is safe."""
 
+import gc
 import os
 import signal
 
@@ -221,3 +222,14 @@ def test_a_failed_check_stops_the_updates_of_every_later_submission(g):
     with pytest.raises(IndexError):
         sd.Executor([], updates=updates).run(repeat=3000)
     assert (position.value, total.value[0]) == (700, sum(range(700)))
+
+
+def test_a_long_run_whose_results_do_not_fit_applies_nothing(g, monkeypatch):
+    device, w = sd.Device("wgpu"), g.state("w", (4,))
+    executor = sd.Executor(sd.full(1 << 20, 1.0, graph=g) * w[0], updates={w: chain(w, 2)})
+    executor.run()
+    gc.collect()
+    monkeypatch.setattr(device, "memory_budget", device.stats.live_bytes + 1000)
+    with pytest.raises(sd.LimitError):
+        executor.run(fetch=False, repeat=200)
+    assert w.value.tolist() == [2] * 4

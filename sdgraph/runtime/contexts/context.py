@@ -105,6 +105,7 @@ class Context:
             raise ConfigError("this context is already open")
         self._batch, self._hazards, self.barriers = Batch(self._gpu), Hazards(), 0
         self._count = 0
+        self._used: set[DeviceArray] = set()
         self._written: set[DeviceArray] = set()
         #: The results of the runs that have not been encoded.
         self._unfilled: set[DeviceArray] = set()
@@ -114,6 +115,7 @@ class Context:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         batch, written, unfilled = self._open(), self._written, self._unfilled
         self._batch, self._hazards, self._written, self._unfilled = None, Hazards(), set(), set()
+        used, self._used = self._used, set()
         awaited = {array: array.awaits for array in written}
         for array in written:
             array.awaits = None
@@ -122,7 +124,10 @@ class Context:
                 with ExitStack() as held:
                     for graph in sorted({leaf.graph for leaf in self._versions}, key=id):
                         held.enter_context(graph._lock.held())
+                    held.enter_context(self._gpu.locked())
                     self._require_unchanged_weights()
+                    for array in used:
+                        array.stored  # noqa: B018 (raises if the driver has dropped it since)
                     batch.submit()
         finally:
             for array in unfilled:  # they will never hold anything
@@ -276,6 +281,7 @@ class Context:
             self.barrier()
         self._hazards.add(command)
         self._count += 1
+        self._used.update(reads, writes)
         self._written.update(writes)
         for array in writes:
             array.awaits = command

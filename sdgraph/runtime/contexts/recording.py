@@ -71,7 +71,7 @@ class Batch:
         """Add a call to `commands`, from the step that it came with."""
         if all(call.grid):
             group = self._group(call.pipeline, call.arguments)
-            commands.dispatch(call.pipeline, group, call.grid, call.cost)
+            commands.dispatch(call.pipeline, group, call.grid, call.cost, guessed=True)
 
     def submit(self) -> None:
         """Encode every step and submit them, without waiting for the last."""

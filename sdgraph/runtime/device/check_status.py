@@ -33,7 +33,7 @@ class Status:
     """
 
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self.word = gpu, Stored(gpu.allocate(4), (), int32)
+        self._gpu, self.word = gpu, Stored(gpu.word(), (), int32)
         self.failures: dict[int, Callable[[], Error]] = {}
         self.unread, self.clearings = False, 0
 
@@ -68,7 +68,7 @@ class Verdict:
 
     def __init__(self, status: Status, commands: Commands) -> None:
         """Add the copy to `commands`, after the run."""
-        self.status, self.word = status, Stored(commands.gpu.allocate(4), (), int32)
+        self.status, self.word = status, Stored(commands.gpu.word(), (), int32)
         commands.copy(status.word.buffer, self.word.buffer, self.word.nbytes)
         self.clearings, self.order = status.clearings, next(self._count)
         self.unread = True

@@ -5,6 +5,7 @@ buffers for Metal, too much of the host's memory, or too much work for a watchdo
 be held throughout.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -21,7 +22,7 @@ _MAX_BUFFERS = 480
 #: The dispatches of one submission, each of which holds a kilobyte or two until it has run.
 _MAX_DISPATCHES = 8192
 #: On Metal each pass can be killed by itself. One with more than this share of a submission's work
-#: gets a receipt of its own; a lighter one is far from any watchdog.
+#: gets a receipt of its own, as does one with a user's shader. The others are far from a watchdog.
 _HEAVY_PASS = 1 / 32
 
 
@@ -65,9 +66,17 @@ class Commands:
         self._buffers = self._dispatches = self._cost = self._pass_cost = self._receipts = 0
 
     def dispatch(
-        self, pipeline: Pipeline, group: Handle, grid: tuple[int, int, int] | Binding, cost: int = 0
+        self,
+        pipeline: Pipeline,
+        group: Handle,
+        grid: tuple[int, int, int] | Binding,
+        cost: int = 0,
+        guessed: bool = False,
     ) -> None:
-        """Run a shader on a grid of workgroups, or on the grid that a buffer will hold."""
+        """Run a shader on a grid of workgroups, or on the grid that a buffer will hold.
+
+        The cost of a user's shader is `guessed`, and may be far too low.
+        """
         if self._dispatches and (
             self._buffers >= _MAX_BUFFERS
             or self._dispatches >= _MAX_DISPATCHES
@@ -79,7 +88,7 @@ class Commands:
         self._encode_dispatch(pipeline, group, grid)
         self._dispatches += 1
         self._cost += cost
-        self._pass_cost += cost
+        self._pass_cost += self.gpu.max_work if guessed else cost
 
     def barrier(self) -> None:
         """End the compute pass, which is the one boundary that WebGPU lets a caller place.
@@ -200,10 +209,8 @@ class Commands:
         self._buffers = self._dispatches = self._cost = self._receipts = 0
 
     def _read_back(self, arrays: Sequence[Stored]) -> list[Array]:
-        """Submit, wait, and make sure that the driver ran everything. Its count goes first."""
-        offsets = [8]
-        for array in arrays:
-            offsets.append(offsets[-1] + -(-array.nbytes // 8) * 8)
+        """Submit, wait, and make sure that the driver ran everything."""
+        offsets = staging_offsets(arrays)
         gpu, staging = self.gpu, self.gpu.staging(offsets[-1])
         for array, offset in zip(arrays, offsets, strict=False):
             self._copy(array.buffer, staging, offset, array.nbytes)
@@ -224,3 +231,8 @@ class Commands:
             return [from_stored(data[offset:], array.shape, array.dtype) for array, offset in pairs]
         finally:
             staging.unmap()
+
+
+def staging_offsets(arrays: Iterable[Stored]) -> list[int]:
+    """Where each array lies in a read-back, after the device's count, and where it all ends."""
+    return list(itertools.accumulate((-(-array.nbytes // 8) * 8 for array in arrays), initial=8))

@@ -131,6 +131,10 @@ class Gpu:
         self.memory.reserve(counted, "an array")
         return self.own(self.raw.create_buffer(size=nbytes, usage=_USAGES[usage]), counted)
 
+    def word(self) -> Handle:
+        """A buffer for one word. The budget cannot refuse it, so a run may ask for one midway."""
+        return self.own(self.raw.create_buffer(size=4, usage=_USAGES["storage"]))
+
     def own(self, raw: Any, nbytes: int = 0) -> Handle:
         """A handle that frees one of wgpu's objects, safely, once it is dropped."""
         return self.memory.own(raw, self._receipts.period, nbytes)
@@ -206,7 +210,7 @@ class Gpu:
     @cached_property
     def count(self) -> Handle:
         """The word in which submissions count themselves. See `receipts.py`."""
-        return self.own(self.raw.create_buffer(size=4, usage=_USAGES["storage"]))
+        return self.word()
 
     @cached_property
     def counting(self) -> tuple[Pipeline, Handle]:
@@ -225,8 +229,14 @@ class Gpu:
 
     def submit(self, finished: Any, dispatches: int, receipts: int) -> None:
         """Submit an encoder's commands, which add `receipts` to the count."""
-        self.raw.queue.submit([finished])
-        self._receipts.expected += receipts
+        self._receipts.expected += (
+            receipts  # first, since a second Ctrl-C comes as the call returns
+        )
+        try:
+            self.raw.queue.submit([finished])
+        except Exception:
+            self._receipts.expected -= receipts
+            raise
         self.counters.update(submits=1, dispatches=dispatches)
 
     def settle(self, count: int) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdgraph.base.dtypes import int32
+from sdgraph.base.dtypes import Array, int32
 from sdgraph.compiler.plan import Buffer, Dispatch, Loop, Plan, Step
 from sdgraph.kernels.templates.loops import GATE_ENTRY
 from sdgraph.runtime.device.check_status import Status
@@ -34,6 +34,7 @@ class _Call(NamedTuple):
     group: Handle
     grid: tuple[int, int, int] | Binding
     cost: int
+    guessed: bool
 
 
 class BoundPlan:
@@ -64,13 +65,16 @@ class BoundPlan:
         self.updated = [self.weights[leaf] for leaf, buffer in held.items() if buffer in written]
         updating = [n for n, step in enumerate(plan.steps) if _updates(step)]
         self._first_update = min(updating, default=len(plan.steps))
+        self._table: tuple[Handle, Array] | None = None
         self._uniforms = self._upload_uniforms(plan.dispatches)
         self._calls = {step: self._bind(step) for step in plan.dispatches}
 
-    @property
-    def is_lost(self) -> bool:
-        """Whether the driver dropped the upload of its uniforms."""
-        return any(binding.buffer.period.dropped for binding in self._uniforms.values())
+    def refresh(self) -> None:
+        """Upload the weights that have changed, and whatever the driver has dropped."""
+        for weight in self.weights.values():
+            weight.refresh()
+        if self._table and self._table[0].period.dropped:
+            self._gpu.write(*self._table)
 
     def encode(self, commands: Commands) -> None:
         """Add one run of the plan to `commands`. If it `waits`, this submits and reads back too.
@@ -93,7 +97,7 @@ class BoundPlan:
 
     def call(self, step: Dispatch) -> tuple[Pipeline, Handle, tuple[int, int, int], int]:
         """The arguments that run one dispatch alone, whatever its gate says."""
-        pipeline, group, _, cost = self._calls[step]
+        pipeline, group, _, cost, _ = self._calls[step]
         return pipeline, group, step.workgroups, cost
 
     def _mark_updated(self) -> None:
@@ -135,6 +139,7 @@ class BoundPlan:
         for row, values in zip(table, distinct, strict=True):
             row[: len(values)] = values
         buffer = self._gpu.allocate(table.nbytes, "uniform")
+        self._table = buffer, table
         self._gpu.write(buffer, table)
         return {
             values: Binding(buffer, -(-len(values) // 4) * 16, n * stride)
@@ -153,7 +158,11 @@ class BoundPlan:
         pipeline = self._gpu.pipeline(step.wgsl, tuple(accesses), step.name)
         grid = step.gate and Binding(self.handles[step.gate[0]], 12, 4 * GATE_ENTRY * step.gate[1])
         return _Call(
-            pipeline, self._gpu.bind(pipeline, bindings), grid or step.workgroups, step.cost
+            pipeline,
+            self._gpu.bind(pipeline, bindings),
+            grid or step.workgroups,
+            step.cost,
+            not step.work,
         )
 
 

@@ -28,7 +28,7 @@ from sdgraph.graph.kinds import CheckOp
 from sdgraph.kernels.codegen.storage import to_stored
 from sdgraph.runtime.device.arrays import DeviceArray
 from sdgraph.runtime.device.check_status import Verdict, merged
-from sdgraph.runtime.device.commands import Commands, Stored, Watched
+from sdgraph.runtime.device.commands import Commands, Stored, Watched, staging_offsets
 from sdgraph.runtime.devices import Device
 from sdgraph.runtime.execution.bound_plan import BoundPlan, Pool
 from sdgraph.runtime.execution.device_weights import status_of
@@ -101,11 +101,14 @@ class GpuRunner:
         fed = self.convert(feeds)
         ready = self.prepare(fed)
         with self._gpu.locked():
+            # What can be refused comes first, since a long run is submitted as it is encoded.
+            results = [] if fetch else self.new_outputs(ready)
+            if fetch:
+                self._gpu.staging(staging_offsets(ready.outputs)[-1])
             commands = Commands(self._gpu)
             self.encode(commands, ready, fed, repeat)
             if fetch:
                 return commands.submit(ready.outputs, self._checks(fed))
-            results = self.new_outputs(ready)
             self.copy_outputs(commands, ready, fed, results)
             commands.submit()
             return results
@@ -121,7 +124,7 @@ class GpuRunner:
             kept = {stored: gpu.allocate(stored.nbytes) for stored in updated}
             for stored, copy in kept.items():
                 commands.copy(stored.buffer, copy, stored.nbytes)
-            commands.submit(watch=self._checks(fed))
+            commands.submit([self._status.word], self._checks(fed))  # the copies must be sure
             try:
                 return measure(gpu, ready.bound, rounds)
             finally:
@@ -143,9 +146,7 @@ class GpuRunner:
         """The bound plan for the shapes of these feeds. Call it without holding the device."""
         key = tuple((id(x), data.shape) for x, data in fed.items())
         with self._preparing:
-            ready = self._ready.pop(key, None)
-            if ready is None or ready.bound.is_lost:
-                ready = self._bind(fed)
+            ready = self._ready.pop(key, None) or self._bind(fed)
             self._ready[key] = ready
         for weight in ready.bound.weights.values():
             weight.fetch_if_stale()
@@ -154,8 +155,7 @@ class GpuRunner:
     def encode(self, commands: Commands, ready: Ready, fed: Fed, repeat: int = 1) -> None:
         """Add the run to `commands`. Host feeds take effect before the whole next submission."""
         bound = ready.bound
-        for weight in bound.weights.values():
-            weight.refresh()
+        bound.refresh()
         for x in self.planner.signature.read:
             data, target = fed[x], bound.handles[bound.plan.leaves[x]]
             if isinstance(data, DeviceArray):

@@ -1,6 +1,6 @@
 """The joint length of some arrays, even where their squares would overflow or vanish.
 
-One pass adds up the squares at three scales, which are powers of two and so round nothing. The
+One reduction adds up the squares at three scales, which are powers of two and so round nothing. The
 length comes from the greatest scale at which the sum is finite.
 """
 
