@@ -58,7 +58,7 @@ Settings = ParamSpec("Settings")
 def activation(
     formula: Callable[Concatenate[Variable, Settings], Variable],
     slope: Callable[[Variable], Variable] | None = None,
-) -> Callable[Concatenate[Variable, Settings], Variable]:
+) -> Callable[Concatenate[Operand, Settings], Variable]:
     """Register `formula(x, ...)` as a composite op, whose config has its other parameters.
 
     The formula is worked out in at least float32. `slope` is its derivative, where differentiating

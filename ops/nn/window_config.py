@@ -1,7 +1,8 @@
 """What the configs of convolution and pooling share: per-axis fields, padding and data format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 from sdgraph.base.shapes import Shape, require_rank
 from sdgraph.graph.config import Config
@@ -14,6 +15,14 @@ PaddingLike = str | int | tuple[int | tuple[int, int], ...]
 FORMATS_1D, FORMATS_3D = ("NWC", "NCW"), ("NDHWC", "NCDHW")
 #: A shader adds several of a window's sizes together, in 32 bits.
 _LIMIT = 1 << 28
+
+
+class WindowOptions(TypedDict, total=False):
+    """The keywords that convolutions and pools share, for type checkers."""
+
+    padding: str | int | Sequence[int | Sequence[int]]
+    dilation: int | Sequence[int]
+    data_format: str
 
 
 @dataclass(frozen=True)

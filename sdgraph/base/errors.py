@@ -1,5 +1,8 @@
 """The library's errors. Each also derives from the built-in that a caller would catch."""
 
+from collections.abc import Iterable
+from typing import Any
+
 __all__ = [
     "ConfigError",
     "DTypeError",
@@ -11,6 +14,7 @@ __all__ = [
     "GraphError",
     "HazardError",
     "LimitError",
+    "NotFiniteError",
     "ShapeError",
     "UnsupportedError",
 ]
@@ -51,7 +55,19 @@ class AxisError(ShapeError, IndexError):
 
 
 class GradientError(Error, ValueError):
-    """A gradient does not exist, or an op's rule gave a bad one."""
+    """A gradient does not exist, or an op's rule gave a bad one.
+
+    Attributes:
+        unused: the variables that no gradient reached, if that is what went wrong.
+    """
+
+    def __init__(self, *args: object, unused: Iterable[Any] = ()) -> None:
+        super().__init__(*args)
+        self.unused = list(unused)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Variables cannot be pickled, so the error reaches another process without them."""
+        return type(self), self.args, vars(self) | {"unused": []}
 
 
 class FeedError(Error, ValueError):

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import typing
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
 
 from sdgraph.base.dims import Dim, Size
 from sdgraph.base.errors import ConfigError
@@ -118,7 +121,6 @@ class NamedConfig(Config, Tagged):
         raise ConfigError(f"a saved config must be a name and properties, got {data!r:.80}")
 
 
-_ANNOTATIONS: dict[type, dict[str, Any]] = {}
 _CONFIGS: Registry[type[NamedConfig]] = Registry("config")
 _Named = TypeVar("_Named", bound=NamedConfig)
 _AnyConfig = TypeVar("_AnyConfig", bound=Config)
@@ -144,13 +146,9 @@ def resolve(kind: type[_AnyConfig], config: object, keywords: Mapping[str, Any])
     return config.replace(**keywords)
 
 
-def _annotations(cls: type[Config]) -> dict[str, Any]:
-    if cls not in _ANNOTATIONS:
-        _ANNOTATIONS[cls] = _read_annotations(cls)
-    return _ANNOTATIONS[cls]
-
-
-def _read_annotations(cls: type[Config]) -> dict[str, Any]:
+@functools.cache
+def _annotations(cls: type) -> dict[str, Any]:
+    """The type of each field that the constructor takes."""
     fields = {field.name: field.type for field in dataclasses.fields(cls) if field.init}
     if "__dataclass_fields__" not in vars(cls) and vars(cls).get("__annotations__"):
         raise ConfigError(f"{cls.__name__} must be decorated with @dataclass(frozen=True)")
@@ -184,6 +182,8 @@ def _holds_sizes(annotation: Any) -> bool:
 def _exact(value: Any) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple(map(_exact, value))
-    if isinstance(value, bool | float):
+    if isinstance(value, bool | float | np.generic):
         return frozenset([repr(value)])
+    if isinstance(value, Config):
+        return type(value), value.key()
     return value if isinstance(value, Hashable) else id(value)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import sys
 import typing
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import Array, DType, float32
@@ -23,6 +24,7 @@ from sdgraph.kernels.templates.user_shader import Shader
 Variables = Sequence[Variable]
 Gradients = Sequence[Variable | None]
 
+_PROMISES = ("is_builtin", "rules_are_plain", "takes_any_float", "expression_is_typed")
 _under_construction: ContextVar[Op | None] = ContextVar("under_construction", default=None)
 
 
@@ -49,7 +51,9 @@ class Op:
     - `shader`, `infer_dtypes` and `infer_shapes`, for a whole WGSL shader.
     - `expression`, on `ElementwiseOp`, for WGSL that fuses.
 
-    An op keeps no state outside its config, since only the config is compared and saved.
+    An op is a value: its config cannot be changed, and two ops are equal if their classes and
+    configs are. Only the config is saved, so an op should keep nothing else. One that does have
+    other attributes is equal only to itself.
     """
 
     name: ClassVar[str] = "Op"
@@ -60,10 +64,21 @@ class Op:
     stops_gradient: ClassVar[bool] = False
     #: Whether it is a backprop op, whose outputs `sd.grad` returns as they are.
     is_backprop: ClassVar[bool] = False
+    #: Whether it is one of the library's own. See `builtin_op`.
+    is_builtin: ClassVar[bool] = False
+    #: A promise that `expand` and `gradient` never call `sd.grad`. Without it, an input that is
+    #: given twice reaches them as two variables, so that `sd.grad` can tell the two apart.
+    rules_are_plain: ClassVar[bool] = False
+    #: A promise that it works in any float dtype, so mixed precision may change that of its inputs.
+    takes_any_float: ClassVar[bool] = False
+    #: A promise that an elementwise op's `expression` has the output's WGSL type, with no cast.
+    expression_is_typed: ClassVar[bool] = False
     config: Config
 
     def __init_subclass__(cls) -> None:
         cls.name = cls.__name__
+        for promise in _PROMISES:  # a subclass may replace the methods that they are about
+            setattr(cls, promise, vars(cls).get(promise, False))
         if "__init__" in vars(cls):
             cls.__init__ = _constructor(cls.__init__)  # type: ignore[method-assign]
         annotation = vars(cls).get("__annotations__", {}).get("config")
@@ -89,10 +104,11 @@ class Op:
         super().__delattr__(name)
 
     def _require_changeable(self, name: str) -> None:
-        if name == "config" and name in vars(self) and _under_construction.get() is not self:
+        fixed = "config" in vars(self) and _under_construction.get() is not self
+        if fixed and (name == "config" or self.is_builtin):
             raise FrozenError(
-                f"the config of {self.name} cannot be changed, since the shapes of its nodes "
-                "follow from it; make another op, from op.config.replace(...)"
+                f"the {name} of {self.name} cannot be changed, since the shapes of its nodes "
+                "follow from it; op.replace(...) gives a changed copy"
             )
 
     def __call__(self, *inputs: Operand) -> Any:
@@ -126,7 +142,37 @@ class Op:
 
     def key(self) -> object:
         """Equal for two ops only if they compute the same."""
-        return (type(self), self.config.key()) if len(vars(self)) == 1 else id(self)
+        return id(self) if self._other_attributes() else (type(self), self.config.key())
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        return self is other or (self.key() == other.key() and hash(self) == hash(other))
+
+    def __hash__(self) -> int:
+        return hash((type(self), vars(self).get("config", Config()).key()))
+
+    def _other_attributes(self) -> list[str]:
+        """The names of what it holds beside its config, in its `__dict__` or in slots."""
+        slots = getattr(self, "__slots__", ())
+        return [name for name in (*vars(self), *slots) if name != "config"]
+
+    def replace(self, **properties: Any) -> Self:
+        """A copy with some properties changed."""
+        if others := self._other_attributes():
+            raise UnsupportedError(
+                f"{self.name} keeps {', '.join(others)} outside its config, which a copy could not "
+                "keep up to date; construct another, or define its replace method"
+            )
+        changed = copy.copy(self)
+        vars(changed)["config"] = self.config.replace(**properties)
+        return changed
+
+    def i_args(self) -> list[int]:
+        """ND4J's integer arguments, for an op whose config has them."""
+        if not hasattr(self.config, "i_args"):
+            raise UnsupportedError(f"{self.name} has no i_args; properties() gives its settings")
+        return list(self.config.i_args())
 
     def map_dims(self, change: Callable[[Dim], Size]) -> Op:
         """The same op with each symbolic dim in its config changed."""
@@ -140,7 +186,7 @@ class Op:
     @classmethod
     def is_custom(cls) -> bool:
         """Whether it was defined outside the library."""
-        return not cls.__module__.startswith("sdgraph.")
+        return not cls.is_builtin and not cls.__module__.startswith("sdgraph.")
 
     def prepare(self, *inputs: Operand) -> Variables:
         """Turn the arguments of a call into the node's inputs."""
@@ -178,6 +224,24 @@ class Op:
         Broadcasting is undone by the caller. A composite needs this only if it has a better one.
         """
         raise GradientError(f"{self.name} has no gradient; define its gradient method")
+
+    def tangent_rule(self, inputs: Variables, outputs: Variables, tangents: Variables) -> Gradients:
+        """Optional: the tangent of each output, or None for one that has none, in other ops.
+
+        This is the forward-mode derivative, so it must be linear in `tangents`. Each of those has
+        its input's shape and dtype, and is zero for an input that does not vary or is no float.
+        Each result has its output's shape, or one that broadcasts to it.
+        """
+        raise GradientError(f"{self.name} has no tangent; define its tangent_rule method")
+
+    def batch_rule(self, inputs: Variables, batched: Sequence[bool]) -> Variables:
+        """Optional: the outputs for a whole batch of inputs, in other ops.
+
+        An input that is `batched` has one more axis in front, whose size may be symbolic. The
+        others are shared by the whole batch, and at least one is batched. Every output must have
+        that axis in front, and its row `i` must be what the op gives for row `i` of the inputs.
+        """
+        raise UnsupportedError(f"{self.name} cannot be batched; define its batch_rule method")
 
     def reference(self, *arrays: Any, **unused: Any) -> Sequence[Array]:
         """The outputs, computed by NumPy. The config's symbolic dims have been filled in."""
@@ -217,6 +281,17 @@ def register_op(name: str) -> Callable[[type[_Op]], type[_Op]]:
 
     if not isinstance(name, str):
         raise ConfigError('register_op needs a name: write @sd.register_op("your.name")')
+    return register
+
+
+def builtin_op(name: str) -> Callable[[type[_Op]], type[_Op]]:
+    """`register_op` for the library's own ops, which all make the promises that `Op` lists."""
+
+    def register(cls: type[_Op]) -> type[_Op]:
+        for promise in _PROMISES:
+            setattr(cls, promise, True)
+        return register_op(name)(cls)
+
     return register
 
 

@@ -90,7 +90,7 @@ class Variable:
 
     __slots__ = (
         *("_name", "cell", "dtype", "frozen", "graph", "initializer", "kind", "node", "shape"),
-        *("tape", "__weakref__"),
+        *("tape", "_axis_roles", "__weakref__"),
     )
     __array_ufunc__ = None  # makes NumPy leave `array + variable` to us
 
@@ -104,6 +104,8 @@ class Variable:
         self.cell: Cell | None = None
         self.initializer: Initializer | None = None
         self.frozen = False
+        #: What each axis of a weight is for, such as `("in", "out")`, if its maker has said.
+        self._axis_roles: tuple[str, ...] | None = None
         self._name = ""
 
     @property

@@ -7,7 +7,7 @@ before anything multiplies them, so what they hold reaches no result and no grad
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
 
@@ -41,7 +41,7 @@ from sdgraph.ops.layout.views import (
     reshape,
     squeeze,
 )
-from sdgraph.ops.nn.attention.multi_head_config import AttentionConfig
+from sdgraph.ops.nn.attention.multi_head_config import AttentionConfig, AttentionKeywords
 from sdgraph.ops.nn.attention.range_mask import WithinBounds
 from sdgraph.ops.nn.attention.scaled_dot_product import attention
 from sdgraph.ops.nn.dropout import dropout
@@ -233,7 +233,7 @@ def multi_head_attention(
     q_lengths: Operand | None = None,
     kv_lengths: Operand | None = None,
     step: Operand | None = None,
-    **properties: Any,
+    **properties: Unpack[AttentionKeywords],
 ) -> Variable:
     """Project `q`, `k` and `v` for each head, attend, and project the heads to one output.
 

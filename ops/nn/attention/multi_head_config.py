@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from itertools import permutations
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
@@ -15,6 +15,29 @@ from sdgraph.ops.layout.views import expect_shape
 from sdgraph.ops.nn.arguments import require_rate
 
 _LAYOUTS = {"".join(order) + "V" for axes in ("BT", "BMT") for order in permutations(axes)}
+
+
+class AttentionKeywords(TypedDict, total=False):
+    """The fields of `AttentionConfig` as keywords."""
+
+    num_heads: int
+    q_size: int
+    k_size: int
+    v_size: int
+    q_proj_size: int
+    k_proj_size: int
+    v_proj_size: int
+    o_proj_size: int
+    scale: float | None
+    biases: bool
+    query_map: Literal["all_to_one", "one_to_one"]
+    attention_dropout: float
+    post_dropout: float
+    layout: str | None
+    max_q_length: int | None
+    max_kv_length: int | None
+    max_batch_size: int | None
+    max_beam_size: int | None
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,39 @@ from sdgraph.base.dims import Size
 from sdgraph.base.errors import ConfigError
 from sdgraph.base.shapes import Shape, as_shape, require_at_least, require_rank
 from sdgraph.ops.nn.conv.conv_windows import Window, place_window
-from sdgraph.ops.nn.window_config import FORMATS_1D, FORMATS_3D, PaddingLike, PerAxis, WindowConfig
+from sdgraph.ops.nn.window_config import (
+    FORMATS_1D,
+    FORMATS_3D,
+    PaddingLike,
+    PerAxis,
+    WindowConfig,
+    WindowOptions,
+)
 
 _I_ARGS = "[kH, kW, sH, sW, pH, pW, dH, dW, same, format]"
+
+
+class ConvOptions(WindowOptions, total=False):
+    """The fields of `ConvConfig` as keywords, but for `kernel`, which a layer takes by position."""
+
+    stride: int | Sequence[int]
+    groups: int
+
+
+class ConvKeywords(ConvOptions, total=False):
+    """The fields of `ConvConfig` as keywords."""
+
+    kernel: int | Sequence[int] | None
+
+
+class ConvTransposeOptions(ConvOptions, total=False):
+    """The fields of `ConvTransposeConfig` as keywords, but for `kernel`."""
+
+    output_padding: int | Sequence[int]
+
+
+class ConvTransposeKeywords(ConvTransposeOptions, ConvKeywords):
+    """The fields of `ConvTransposeConfig` as keywords."""
 
 
 @dataclass(frozen=True)

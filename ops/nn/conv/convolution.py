@@ -7,7 +7,7 @@ the backprop op is the convolution and the backprop op again.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Unpack
 
 from sdgraph.autodiff import is_absent, zeros_like
 from sdgraph.base.dims import Size
@@ -25,7 +25,13 @@ from sdgraph.graph.op import Gradients, Op, Variables, register_op
 from sdgraph.graph.operands import promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.layout.views import reshape
-from sdgraph.ops.nn.conv.config import Conv2DConfig, ConvConfig, ConvTransposeConfig
+from sdgraph.ops.nn.conv.config import (
+    Conv2DConfig,
+    ConvConfig,
+    ConvKeywords,
+    ConvTransposeConfig,
+    ConvTransposeKeywords,
+)
 from sdgraph.ops.nn.conv.implicit_gemm import Forms, Transposed, choose_forms
 from sdgraph.ops.reductions.basic import sum
 
@@ -45,6 +51,12 @@ class _Convolving(Op):
 
     config: ConvConfig
     depthwise: ClassVar[bool] = False
+
+    if TYPE_CHECKING:  # `Op.__init__`, with the keywords spelled out
+
+        def __init__(
+            self, config: ConvConfig | None = None, **properties: Unpack[ConvTransposeKeywords]
+        ) -> None: ...
 
     def prepare(self, *inputs: Operand) -> Variables:
         return promoted(*inputs, floating=True)
@@ -126,7 +138,10 @@ class Convolution(_Convolving):
         return [self.config.in_format(y if b is None else y + b)]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
-        return self.backprop(self.config).apply(*inputs, *cotangents)
+        kernel = inputs[1].shape[: self.config.rank()]
+        known = all(isinstance(size, int) for size in kernel)
+        config = self.config.replace(kernel=kernel) if known else self.config
+        return self.backprop(config).apply(*inputs, *cotangents)
 
 
 class ConvolutionBp(_Convolving):
@@ -205,7 +220,7 @@ def conv2d(
     b: Operand | None = None,
     *,
     config: Conv2DConfig | None = None,
-    **settings: Any,
+    **settings: Unpack[ConvKeywords],
 ) -> Variable:
     """Cross-correlate images with weights of shape `(kH, kW, inputs / groups, outputs)`.
 
@@ -221,7 +236,7 @@ def depthwise_conv2d(
     b: Operand | None = None,
     *,
     config: Conv2DConfig | None = None,
-    **settings: Any,
+    **settings: Unpack[ConvKeywords],
 ) -> Variable:
     """Filter each channel by itself, with weights of shape `(kH, kW, channels, multiplier)`.
 

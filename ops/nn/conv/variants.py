@@ -5,7 +5,7 @@ All are the ops of `convolution.py` with other configs, and run on the same kern
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Unpack
 
 from sdgraph.graph.building import builder
 from sdgraph.graph.op import register_op
@@ -15,9 +15,11 @@ from sdgraph.ops.nn.conv.config import (
     Conv1DConfig,
     Conv2DConfig,
     Conv3DConfig,
+    ConvKeywords,
     ConvTranspose1DConfig,
     ConvTranspose2DConfig,
     ConvTranspose3DConfig,
+    ConvTransposeKeywords,
 )
 from sdgraph.ops.nn.conv.convolution import Conv2D, Convolution, ConvolutionBp, DepthwiseConv2D
 
@@ -93,7 +95,7 @@ def conv1d(
     b: Operand | None = None,
     *,
     config: Conv1DConfig | None = None,
-    **settings: Any,
+    **settings: Unpack[ConvKeywords],
 ) -> Variable:
     """Cross-correlate sequences with weights of shape `(k, inputs / groups, outputs)`.
 
@@ -109,7 +111,7 @@ def conv3d(
     b: Operand | None = None,
     *,
     config: Conv3DConfig | None = None,
-    **settings: Any,
+    **settings: Unpack[ConvKeywords],
 ) -> Variable:
     """Cross-correlate volumes with weights of shape `(kD, kH, kW, inputs / groups, outputs)`.
 
@@ -125,7 +127,7 @@ def conv_transpose1d(
     b: Operand | None = None,
     *,
     config: ConvTranspose1DConfig | None = None,
-    **settings: Any,
+    **settings: Unpack[ConvTransposeKeywords],
 ) -> Variable:
     """The transpose of `conv1d`, with weights of shape `(k, outputs / groups, inputs)`.
 
@@ -141,7 +143,7 @@ def conv_transpose2d(
     b: Operand | None = None,
     *,
     config: ConvTranspose2DConfig | None = None,
-    **settings: Any,
+    **settings: Unpack[ConvTransposeKeywords],
 ) -> Variable:
     """The transpose of `conv2d`, with weights of shape `(kH, kW, outputs / groups, inputs)`.
 
@@ -158,7 +160,7 @@ def conv_transpose3d(
     b: Operand | None = None,
     *,
     config: ConvTranspose3DConfig | None = None,
-    **settings: Any,
+    **settings: Unpack[ConvTransposeKeywords],
 ) -> Variable:
     """The transpose of `conv3d`, with weights of shape `(kD, kH, kW, outputs / groups, inputs)`.
 
@@ -175,7 +177,7 @@ def separable_conv2d(
     b: Operand | None = None,
     *,
     config: Conv2DConfig | None = None,
-    **settings: Any,
+    **settings: Unpack[ConvKeywords],
 ) -> Variable:
     """`depthwise_conv2d`, then a 1x1 convolution and the bias.
 

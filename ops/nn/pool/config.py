@@ -1,6 +1,7 @@
 """The configs of the pools. Each gives its windows as one `Band` for each spatial axis."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sdgraph.base.dims import Size
@@ -14,9 +15,19 @@ from sdgraph.ops.nn.window_config import (
     PaddingLike,
     PerAxis,
     WindowConfig,
+    WindowOptions,
 )
 
-OutputSize = int | tuple[int | None, ...]
+OutputSize = int | Sequence[int | None]
+
+
+class PoolKeywords(WindowOptions, total=False):
+    """The fields of `PoolConfig` as keywords."""
+
+    kernel: int | Sequence[int]
+    stride: int | Sequence[int] | None
+    ceil_mode: bool
+    count_include_pad: bool
 
 
 class PoolingConfig(ImageConfig, ABC):
@@ -114,7 +125,7 @@ class Pool3DConfig(PoolConfig):
 class AdaptivePoolConfig(PoolingConfig):
     """The settings of a pool that is told the size of its output. None keeps an axis as it is."""
 
-    output_size: OutputSize
+    output_size: int | tuple[int | None, ...]
     data_format: str = "NHWC"
 
     def __post_init__(self) -> None:

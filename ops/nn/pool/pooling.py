@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol, Unpack
 
 from sdgraph.base.dims import Size, is_nonnegative
 from sdgraph.base.dtypes import DType, accumulator, float16, float32, int32
@@ -33,6 +33,7 @@ from sdgraph.ops.nn.pool.config import (
     Pool3DConfig,
     PoolConfig,
     PoolingConfig,
+    PoolKeywords,
 )
 from sdgraph.ops.nn.pool.pool_windows import Band, BandLengths, gather_taps, tap_axes
 from sdgraph.ops.nn.window_config import ImageConfig
@@ -179,7 +180,7 @@ class PoolFunction(Protocol):
     """The signature of a pool with sliding windows."""
 
     def __call__(
-        self, x: Operand, *, config: PoolConfig | None = None, **settings: Any
+        self, x: Operand, *, config: PoolConfig | None = None, **settings: Unpack[PoolKeywords]
     ) -> Variable: ...
 
 
@@ -196,7 +197,9 @@ def _register(name: str, kind: type[_Pool], config: type[ImageConfig]) -> type[_
 def _sliding(name: str, kind: type[_Pool], config: type[PoolConfig], doc: str) -> PoolFunction:
     op = _register(name, kind, config)
 
-    def pool(x: Operand, *, config: PoolConfig | None = None, **settings: Any) -> Variable:
+    def pool(
+        x: Operand, *, config: PoolConfig | None = None, **settings: Unpack[PoolKeywords]
+    ) -> Variable:
         return op(config, **settings).single(x)
 
     usage = f"The fields of `{config.__name__}` may be given as keywords."
