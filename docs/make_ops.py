@@ -1,6 +1,7 @@
-"""Writes `ops.md` from the functions' docstrings. Run it after adding a function."""
+"""Writes `ops.md` from the functions' docstrings, and the stubs. Run it after adding a function."""
 
 import inspect
+import runpy
 from pathlib import Path
 from types import ModuleType
 
@@ -77,3 +78,4 @@ def render() -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(render(), encoding="utf-8")
+    runpy.run_path(str(PAGE.with_name("make_stubs.py")), run_name="__main__")

@@ -17,7 +17,6 @@ from sdgraph.ops.elementwise.powers import *
 from sdgraph.ops.elementwise.rounding import *
 from sdgraph.ops.elementwise.special import *
 from sdgraph.ops.elementwise.trigonometry import *
-from sdgraph.ops.indexing import subscripts  # noqa: F401  (gives variables `[]` and `.at`)
 from sdgraph.ops.indexing.lookups import *
 from sdgraph.ops.layout.joining import *
 from sdgraph.ops.layout.manipulation import *
@@ -31,6 +30,16 @@ from sdgraph.ops.reductions.logsumexp import *
 from sdgraph.ops.reductions.sorting import *
 from sdgraph.ops.reductions.statistics import *
 from sdgraph.ops.unsupported import *
+
+# isort: split
+# These are not public, but `ArrayFunctions` asks for them.
+from sdgraph.ops.control import branching
+from sdgraph.ops.creation import literal as literal
+from sdgraph.ops.indexing.subscripts import at as at
+from sdgraph.ops.indexing.subscripts import getitem as getitem
+from sdgraph.ops.layout.views import expect_shape as expect_shape
+
+branch = branching.cond
 
 if not TYPE_CHECKING:  # a type checker would take a computed list for an empty one
     __all__ = star_exports(__name__)

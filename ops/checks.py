@@ -15,7 +15,7 @@ from sdgraph.base.errors import AxisError, Error, NotFiniteError, OutOfRangeErro
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import CheckOp
-from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.comparison import where
@@ -27,7 +27,7 @@ class CheckConfig(Config):
     problem: Literal["range", "finite"] = "range"
 
 
-@register_op("check")
+@builtin_op("check")
 class Check(CheckOp):
     config: CheckConfig
 

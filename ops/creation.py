@@ -11,11 +11,11 @@ from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import Array, DType, as_dtype, float32, int32, to_array
 from sdgraph.base.errors import DTypeError
 from sdgraph.base.shapes import ArrayType, Shape, ShapeLike, as_shape, require_at_least, static
-from sdgraph.graph.building import builder, core
+from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import InlineOp
-from sdgraph.graph.op import register_op
+from sdgraph.graph.op import builtin_op
 from sdgraph.graph.operands import as_variable, cast, graph_of, is_scalar
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.code import Code
@@ -34,7 +34,7 @@ class FullConfig(Config):
     shape: Shape = ()
 
 
-@register_op("full")
+@builtin_op("full")
 class Full(InlineOp):
     """One number everywhere, or one symbolic dim in a dtype of at least 32 bits."""
 
@@ -75,7 +75,7 @@ class IotaConfig(Config):
     length: Size
 
 
-@register_op("iota")
+@builtin_op("iota")
 class Iota(InlineOp):
     """The int32s from 0 up to a length."""
 
@@ -94,7 +94,7 @@ class Iota(InlineOp):
         return [np.arange(*static((self.config.length,)), dtype=int32)]
 
 
-@core
+@builder
 def literal(value: Any, dtype: DType, shape: Shape) -> Variable:
     """A number or a dim as a variable of the graph being built. Equal requests share one node."""
     if isinstance(value, Dim) and dtype.itemsize < 4:

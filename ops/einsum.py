@@ -12,7 +12,7 @@ from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import NUMBERS, accumulator, require_dtype
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import as_axes, size_of
-from sdgraph.graph.building import builder, core
+from sdgraph.graph.building import builder
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.layout.manipulation import diagonal, roll
@@ -170,7 +170,7 @@ def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Variable:
     return cast(reductions.sum(cast(a, wide) * cast(b, wide), -1, dtype=wide), a.dtype)
 
 
-@core
+@builder
 def dot(x1: Operand, x2: Operand, /) -> Variable:
     """NumPy's `dot`: sums over the last axis of `x1`, and the last but one of `x2` or its only."""
     a, b = promoted(x1, x2)

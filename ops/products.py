@@ -8,9 +8,9 @@ import numpy as np
 from sdgraph.base.dtypes import NUMBERS, Array, DType, accumulator, common_dtype, require_dtype
 from sdgraph.base.errors import ShapeError
 from sdgraph.base.shapes import Shape, broadcast_shapes, require_equal, size_of
-from sdgraph.graph.building import core
+from sdgraph.graph.building import builder
 from sdgraph.graph.kinds import EpilogueOp
-from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel
@@ -22,7 +22,7 @@ from sdgraph.ops.reductions.basic import sum
 __all__ = ["matmul"]
 
 
-@register_op("matmul")
+@builtin_op("matmul")
 class Matmul(EpilogueOp):
     """The product of two stacks of matrices, whose leading axes broadcast."""
 
@@ -71,7 +71,7 @@ def _as_matrix(x: Variable) -> Variable:
     return reshape(x, (size_of(x.shape[:-1]), x.shape[-1]))
 
 
-@core
+@builder
 def matmul(x1: Operand, x2: Operand, /) -> Variable:
     """The matrix product. Leading axes broadcast, and a vector counts as a row or a column."""
     a, b = promoted(x1, x2)

@@ -34,7 +34,7 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import ElementwiseOp
-from sdgraph.graph.op import register_op
+from sdgraph.graph.op import builtin_op
 from sdgraph.graph.operands import as_variable, cast, graph_of, is_scalar
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.library import define
@@ -78,7 +78,7 @@ class FractionConfig(Config):
     dtype: Literal["float16", "float32", "float64"]
 
 
-@register_op("bits_to_fraction")
+@builtin_op("bits_to_fraction")
 class Fraction(ElementwiseOp):
     """A float in `[0, 1)`, from as many of the highest bits as it holds exactly."""
 
@@ -99,7 +99,7 @@ class Fraction(ElementwiseOp):
         return [(bits.astype(np.uint64) >> (64 - self.precision)) / 2.0**self.precision]
 
 
-@register_op("bits_below")
+@builtin_op("bits_below")
 class Below(ElementwiseOp):
     """An integer in `[0, count)`, whose bias is below `count / 2**64`. Both are unsigned."""
 

@@ -19,7 +19,7 @@ from sdgraph.graph.building import transaction
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import ElementwiseOp, InlineOp
-from sdgraph.graph.op import Op, Variables, register_op
+from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import cast, graph_of
 from sdgraph.graph.tape import recording_of, top_level
 from sdgraph.graph.variable import Variable
@@ -34,7 +34,7 @@ from sdgraph.ops.layout.views import ShapeConfig
 COUNTER, RANK = "random/counter", "random/rank"
 
 
-@register_op("threefry")
+@builtin_op("threefry")
 class Threefry(ElementwiseOp):
     """The random bits of a counter under a key. They serve as a new key."""
 
@@ -76,7 +76,7 @@ class StreamConfig(Config):
         return code.let(f"threefry({own_key}, vec2(u32({address}), 0u))", int64)
 
 
-@register_op("stream_bits")
+@builtin_op("stream_bits")
 class StreamBits(InlineOp):
     """The bits of one stream under a key."""
 
@@ -100,7 +100,7 @@ class StreamBits(InlineOp):
         return [self.config.bits(key)]
 
 
-@register_op("random_bits")
+@builtin_op("random_bits")
 class RandomBits(Op):
     """64 random bits for each element, which differ from run to run."""
 
@@ -112,7 +112,7 @@ class RandomBits(Op):
         return [StreamBits(config).single(run_key(graph))]
 
 
-@register_op("random_key")
+@builtin_op("random_key")
 class RunKey(Op):
     """The key of this run, on this rank, in this iteration of the loops around it.
 

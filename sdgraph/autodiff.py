@@ -16,8 +16,9 @@ from sdgraph.graph.inference import expand_node, independent
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Gradients, Variables
 from sdgraph.graph.operands import as_variables, cast, graph_of, is_scalar, literal_of
+from sdgraph.graph.protocols import array_functions
 from sdgraph.graph.tape import recording, recording_of
-from sdgraph.graph.variable import Node, Operand, Variable, call
+from sdgraph.graph.variable import Node, Operand, Variable
 from sdgraph.graph.walk import Structure, needed_nodes, require_own_uses
 
 
@@ -118,7 +119,7 @@ def _seed(y: Variable, cotangent: "Operand | None") -> Variable:
         return y.graph.literal(1, y.dtype)
     if is_scalar(cotangent):
         return y.graph.literal(cotangent, y.dtype, y.shape)
-    seed = call("expect_shape", as_variables(y, cotangent)[1], y.shape, "the cotangent")
+    seed = array_functions().expect_shape(as_variables(y, cotangent)[1], y.shape, "the cotangent")
     return cast(seed, y.dtype)
 
 
@@ -174,17 +175,17 @@ def _fit(node: Node, x: Variable, result: object) -> Variable:
             not isinstance(node.op, ElementwiseOp) or result.shape == node.outputs[0].shape
         )
         shape = broadcast_shapes(x.shape, result.shape) if may_broadcast else x.shape
-        result = call("expect_shape", result, shape, f"the gradient of {node.op.name}")
+        result = array_functions().expect_shape(result, shape, f"the gradient of {node.op.name}")
     except ShapeError:
         raise GradientError(f"{problem}, got {result}") from None
     padded = (1,) * (result.ndim - x.ndim) + x.shape
     axes = [n for n, size in enumerate(padded) if size == 1 and result.shape[n] != 1]
-    return _with_type(call("sum", result, axis=axes) if axes else result, x)
+    return _with_type(array_functions().sum(result, axis=axes) if axes else result, x)
 
 
 def _with_type(cotangent: Variable, x: Variable) -> Variable:
     same = cotangent.shape == x.shape
-    return cast(cotangent if same else call("reshape", cotangent, x.shape), x.dtype)
+    return cast(cotangent if same else array_functions().reshape(cotangent, x.shape), x.dtype)
 
 
 def _discard_unused(added: list[Node], results: Variables) -> None:

@@ -1,6 +1,6 @@
 """Losses, by PyTorch's names and definitions, with classes last."""
 
-from sdgraph.base.exports import star_exports as _star_exports
-from sdgraph.ops.losses import *
+from sdgraph.base.exports import publish as _publish
+from sdgraph.ops import losses as _losses
 
-__all__ = _star_exports("sdgraph.ops.losses")
+__all__ = _publish(__name__, _losses)

@@ -14,7 +14,7 @@ from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import require_shape
 from sdgraph.graph.building import builder
 from sdgraph.graph.kinds import ElementwiseOp
-from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, as_variables, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.checks import Check, CheckConfig
@@ -36,7 +36,7 @@ __all__ = [
 Average = Literal["binary", "macro", "micro", "weighted"]
 
 
-@register_op("total")
+@builtin_op("total")
 class Total(ElementwiseOp):
     """The identity, as a mark that its value adds up over batches."""
 

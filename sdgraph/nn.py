@@ -1,6 +1,6 @@
 """Neural-network functions, by PyTorch's names and definitions, with channels last."""
 
-from sdgraph.base.exports import star_exports as _star_exports
-from sdgraph.ops.nn import *
+from sdgraph.base.exports import publish as _publish
+from sdgraph.ops import nn as _nn
 
-__all__ = _star_exports("sdgraph.ops.nn")
+__all__ = _publish(__name__, _nn)

@@ -1,4 +1,6 @@
 """Random arrays, from a counter-based generator. Every device draws the same bits."""
 
-from sdgraph.ops.random import *
-from sdgraph.ops.random import __all__ as __all__
+from sdgraph.base.exports import publish as _publish
+from sdgraph.ops import random as _random
+
+__all__ = _publish(__name__, _random)

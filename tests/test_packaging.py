@@ -34,6 +34,7 @@ def test_a_wheel_from_a_git_url_has_every_module_and_runs_the_example(tmp_path):
     tracked = set(run("git", "ls-tree", "-r", "--name-only", "HEAD", cwd=ROOT).splitlines())
     sources = {source.as_posix() for source in SOURCES} & tracked
     expected = {"sdgraph/" + name.removeprefix("sdgraph/") for name in sources}
+    expected |= {name for name in tracked if name.endswith(".pyi")}
     assert expected | {"sdgraph/py.typed"} <= set(zipfile.ZipFile(wheel).namelist())
 
     target = tmp_path / "installed"

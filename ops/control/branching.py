@@ -8,9 +8,9 @@ from sdgraph.autodiff import is_absent, pull_through, zeros_like
 from sdgraph.base.dtypes import DType, bool_, require_dtype
 from sdgraph.base.errors import DTypeError
 from sdgraph.base.shapes import Shape, require_shape
-from sdgraph.graph.building import core
+from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.subgraph import Subgraph, trace_call
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.control.forms import Form, as_flag, find_graph
@@ -28,7 +28,7 @@ class CondConfig(Config):
     if_false: Subgraph
 
 
-@register_op("cond")
+@builtin_op("cond")
 class Cond(Op):
     config: CondConfig
 
@@ -80,7 +80,7 @@ class Cond(Op):
         return self.config.if_true, self.config.if_false
 
 
-@core
+@builder
 def cond(
     pred: Operand, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
 ) -> Any:

@@ -18,12 +18,12 @@ from sdgraph.base.shapes import (
     require_shape,
     size_of,
 )
-from sdgraph.graph.building import CORE
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import LoopOp
-from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import cast
+from sdgraph.graph.protocols import array_functions
 from sdgraph.graph.subgraph import Subgraph, trace
 from sdgraph.graph.tape import recording_of
 from sdgraph.graph.variable import Variable
@@ -70,7 +70,7 @@ class LoopConfig(Config):
         self.require("steps", bounded or plain, "given, to scan or stack")
 
 
-@register_op("loop")
+@builtin_op("loop")
 class Loop(LoopOp):
     """Gives its last position, the carried values, the stacked rows, and the carried values' past.
 
@@ -233,7 +233,7 @@ class _Backward:
     def _gated_step(self, carried: Variables, rows: Variables) -> tuple[Variables, Variables]:
         """A step that the forward loop never took changes nothing."""
         *rows, position = rows
-        results = CORE["cond"](
+        results = array_functions().branch(
             position < self.last_position,
             lambda: [x for side in self._step(carried, rows) for x in side],
             lambda: [*carried, *(zeros_like(rows[n]) for n in self.rows)],

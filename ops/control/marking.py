@@ -11,7 +11,7 @@ from sdgraph.base.shapes import Shape
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import IndexMapOp
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variables
 from sdgraph.graph.subgraph import Subgraph, trace, trace_call
 from sdgraph.graph.variable import Operand, Variable
@@ -22,7 +22,7 @@ from sdgraph.ops.elementwise.casting import stop_gradient
 __all__ = ["custom_gradient", "recompute"]
 
 
-@register_op("distinct")
+@builtin_op("distinct")
 class Distinct(IndexMapOp):
     """The value of its input, as a variable that the compiler never takes for that input."""
 
@@ -44,7 +44,7 @@ class RecomputeConfig(Config):
     body: Subgraph
 
 
-@register_op("recompute")
+@builtin_op("recompute")
 class Recompute(Op):
     config: RecomputeConfig
 
@@ -77,7 +77,7 @@ def recompute(f: Callable[..., Any], *inputs: Any) -> Any:
     return forms[0].pack(node.outputs)
 
 
-@register_op("mixed_partial_guard")
+@builtin_op("mixed_partial_guard")
 class MixedPartialGuard(Op):
     """A zero that cannot be differentiated for its input, which is one of a `custom_gradient`'s.
 
@@ -116,7 +116,7 @@ class CustomGradientConfig(Config):
         self.require("differentiable", valid, "an input's number for each result of the rule")
 
 
-@register_op("custom_gradient")
+@builtin_op("custom_gradient")
 class CustomGradient(Op):
     config: CustomGradientConfig
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sdgraph.base.dtypes import FLOATS, NUMBERS
-from sdgraph.graph.building import core
+from sdgraph.graph.building import builder
 from sdgraph.graph.op import Gradients
 from sdgraph.graph.operands import promoted
 from sdgraph.graph.variable import Operand, Variable
@@ -89,6 +89,7 @@ divide = binary(
     lambda g, a, b, y: [g / b, -(g / b) * y],
     takes=FLOATS,
     neutral=(None, 1),
+    wide_range_inputs=(1,),
 )
 maximum = binary("maximum", "The greater of each pair; NaN wins.", np.maximum, MAXIMUM, _share)
 minimum = binary("minimum", "The lesser of each pair; NaN wins.", np.minimum, MINIMUM, _share)
@@ -129,13 +130,20 @@ square = unary(
     {"int64": "multiply_i64({0}, {0})", "other": "{0} * {0}"},
     lambda g, x, y: 2 * (g * x),
     takes=NUMBERS,
+    wide_range_inputs=(0,),
 )
 reciprocal = unary(
-    "reciprocal", "`1 / x`.", np.reciprocal, "1.0 / {0}", lambda g, x, y: -g * y * y, takes=FLOATS
+    "reciprocal",
+    "`1 / x`.",
+    np.reciprocal,
+    "1.0 / {0}",
+    lambda g, x, y: -g * y * y,
+    takes=FLOATS,
+    wide_range_inputs=(0,),
 )
 
 
-@core
+@builder
 def clip(x: Operand, /, min: "Operand | None" = None, max: "Operand | None" = None) -> Variable:
     """`x`, kept between `min` and `max`. An element that is on a bound keeps its whole gradient."""
     if min is None and max is None:

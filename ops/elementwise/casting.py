@@ -17,10 +17,10 @@ from sdgraph.base.dtypes import (
     int64,
     uint8,
 )
-from sdgraph.graph.building import builder, core
+from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import ElementwiseOp
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.library import define
@@ -66,7 +66,7 @@ class CastConfig(Config):
         self._set("dtype", as_dtype(self.dtype).name)
 
 
-@register_op("astype")
+@builtin_op("astype")
 class Cast(ElementwiseOp):
     config: CastConfig
 
@@ -109,7 +109,7 @@ class Cast(ElementwiseOp):
         return inputs[0].dtype == float16 and self.config.dtype == "float32"
 
 
-@register_op("stop_gradient")
+@builtin_op("stop_gradient")
 class StopGradient(ElementwiseOp):
     stops_gradient = True
 
@@ -129,7 +129,7 @@ class GradientConfig(Config):
     wrt: str
 
 
-@register_op("gradient")
+@builtin_op("gradient")
 class Gradient(Op):
     """A result of `sd.grad`, as a variable that only its user's ops read.
 
@@ -143,7 +143,7 @@ class Gradient(Op):
         return [x]
 
 
-@core
+@builder
 def astype(x: Operand, dtype: DTypeLike, /, *, copy: bool = True) -> Variable:
     """`x` in another dtype. Floats round toward zero and saturate, and NaN becomes 0."""
     return Cast(dtype=as_dtype(dtype).name).single(x)

@@ -9,7 +9,7 @@ from sdgraph.base.dtypes import Array, DType, bool_, common_dtype, require_dtype
 from sdgraph.base.errors import GraphError
 from sdgraph.graph.building import builder
 from sdgraph.graph.kinds import ElementwiseOp
-from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import as_variables, graph_of, literal_of, promoted
 from sdgraph.graph.tape import recording
 from sdgraph.graph.variable import Operand, Variable
@@ -66,7 +66,7 @@ isinf = _test("isinf", "Whether each element is infinite.", np.isinf, "is_inf({0
 isfinite = _test("isfinite", "Whether each is a number.", np.isfinite, "is_finite({0})", "true")
 
 
-@register_op("where")
+@builtin_op("where")
 class Where(ElementwiseOp):
     arity = 3
 

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from sdgraph.base.dtypes import FLOATS, Array
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.codegen.library import define
 from sdgraph.ops.creation import ones_like
@@ -146,7 +146,7 @@ def _logaddexp_gradient(g: Variable, a: Variable, b: Variable, y: Variable) -> G
     return [g * sigmoid(gap), g * sigmoid(-gap)]
 
 
-@register_op("hypot_slope")
+@builtin_op("hypot_slope")
 class HypotSlope(Op):
     """`a / hypot(a, b)`, with its limits where that is infinite, and 0 at the origin."""
 
@@ -174,20 +174,46 @@ def _hypot_gradient(g: Variable, a: Variable, b: Variable, y: Variable) -> Gradi
 
 _LOG_2, _LOG_10 = math.log(2), math.log(10)
 
-exp: Unary = float_function("exp", "`e ** x`.", np.exp, lambda g, x, y: g * y)
-exp2 = float_function("exp2", "`2 ** x`.", np.exp2, lambda g, x, y: g * y * _LOG_2)
-expm1 = float_function(
-    "expm1", "`exp(x) - 1`, accurate near 0.", np.expm1, lambda g, x, y: g * exp(x)
+exp: Unary = float_function(
+    "exp", "`e ** x`.", np.exp, lambda g, x, y: g * y, wide_range_inputs=(0,)
 )
-log = float_function("log", "The natural logarithm.", np.log, lambda g, x, y: g / x)
-log2 = float_function("log2", "The logarithm to base 2.", np.log2, lambda g, x, y: g / x / _LOG_2)
+exp2 = float_function(
+    "exp2", "`2 ** x`.", np.exp2, lambda g, x, y: g * y * _LOG_2, wide_range_inputs=(0,)
+)
+expm1 = float_function(
+    "expm1",
+    "`exp(x) - 1`, accurate near 0.",
+    np.expm1,
+    lambda g, x, y: g * exp(x),
+    wide_range_inputs=(0,),
+)
+log = float_function(
+    "log", "The natural logarithm.", np.log, lambda g, x, y: g / x, wide_range_inputs=(0,)
+)
+log2 = float_function(
+    "log2",
+    "The logarithm to base 2.",
+    np.log2,
+    lambda g, x, y: g / x / _LOG_2,
+    wide_range_inputs=(0,),
+)
 log10 = float_function(
-    "log10", "The logarithm to base 10.", np.log10, lambda g, x, y: g / x / _LOG_10
+    "log10",
+    "The logarithm to base 10.",
+    np.log10,
+    lambda g, x, y: g / x / _LOG_10,
+    wide_range_inputs=(0,),
 )
 log1p = float_function(
-    "log1p", "`log(1 + x)`, accurate near 0.", np.log1p, lambda g, x, y: g / (1 + x)
+    "log1p",
+    "`log(1 + x)`, accurate near 0.",
+    np.log1p,
+    lambda g, x, y: g / (1 + x),
+    wide_range_inputs=(0,),
 )
-sqrt = float_function("sqrt", "The square root.", np.sqrt, lambda g, x, y: g / (2 * y))
+sqrt = float_function(
+    "sqrt", "The square root.", np.sqrt, lambda g, x, y: g / (2 * y), wide_range_inputs=(0,)
+)
 rsqrt = unary(
     "rsqrt",
     "`1 / sqrt(x)`.",
@@ -195,6 +221,7 @@ rsqrt = unary(
     "1.0 / sqrt_f32({0})",
     lambda g, x, y: -0.5 * g * y * y * y,
     takes=FLOATS,
+    wide_range_inputs=(0,),
 )
 # These slopes cannot be had from the outputs, which round to 1 in the tails. They read only `x`.
 tanh: Unary = float_function(

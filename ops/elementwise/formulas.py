@@ -16,10 +16,11 @@ from sdgraph.base.dtypes import (
     require_dtype,
 )
 from sdgraph.base.exports import named
-from sdgraph.graph.building import core
+from sdgraph.graph.building import builder
 from sdgraph.graph.kinds import ElementwiseOp
-from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import cast, literal_of, outgrow_float16, promoted, with_room
+from sdgraph.graph.protocols import Binary
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.scalars import Expr, Formula, apply_formula
 
@@ -31,12 +32,6 @@ class Unary(Protocol):
     """An elementwise function of one array."""
 
     def __call__(self, x: Operand, /) -> Variable: ...
-
-
-class Binary(Protocol):
-    """An elementwise function of two arrays, which are promoted and broadcast."""
-
-    def __call__(self, x1: Operand, x2: Operand, /) -> Variable: ...
 
 
 class FormulaOp(ElementwiseOp):
@@ -101,7 +96,7 @@ def unary(
     def function(x: Operand, /) -> Variable:
         return op.single(x)
 
-    return core(named(function, name, doc))
+    return builder(named(function, name, doc))
 
 
 def float_function(
@@ -109,9 +104,10 @@ def float_function(
     doc: str,
     numpy: Callable[..., Any],
     derivative: Callable[[Variable, Variable, Variable], Variable],
+    **traits: Any,
 ) -> Unary:
     """`unary`, for a function of floats whose WGSL is the library's `<name>_f32`."""
-    return unary(name, doc, numpy, f"{name}_f32({{0}})", derivative, takes=FLOATS)
+    return unary(name, doc, numpy, f"{name}_f32({{0}})", derivative, takes=FLOATS, **traits)
 
 
 def binary(
@@ -130,10 +126,10 @@ def binary(
             return cast(op.single(*with_room(x1, x2)), float16 if op.gives is None else op.gives)
         return op.single(x1, x2)
 
-    return core(named(function, name, doc))
+    return builder(named(function, name, doc))
 
 
 def _register(name: str, **attributes: Any) -> FormulaOp:
     title = name.title().replace("_", "")
     cls: type[FormulaOp] = type(title, (FormulaOp,), {"__module__": __name__, **attributes})
-    return register_op(name)(cls)()
+    return builtin_op(name)(cls)()

@@ -8,9 +8,9 @@ import numpy as np
 from sdgraph.base.dtypes import FLOATS, INTEGERS, NUMBERS, Array, DType, common_dtype, require_dtype
 from sdgraph.base.errors import DTypeError
 from sdgraph.base.shapes import Shape, broadcast_shapes
-from sdgraph.graph.building import core
+from sdgraph.graph.building import builder
 from sdgraph.graph.kinds import AnchorOp
-from sdgraph.graph.op import Gradients, register_op
+from sdgraph.graph.op import Gradients, builtin_op
 from sdgraph.graph.operands import is_scalar, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.code import Code
@@ -64,11 +64,12 @@ _INTEGER_POWER = {
 }
 
 
-@register_op("integer_power")
+@builtin_op("integer_power")
 class IntegerPower(AnchorOp):
     """It has a kernel to itself: inside another's loop, its own could pass a driver's limit."""
 
     rereads_inputs = False
+    wide_range_inputs = (0,)
 
     def infer_dtypes(self, base: DType, exponent: DType) -> Sequence[DType]:
         require_dtype(common_dtype(base, exponent), INTEGERS, "the dtype")
@@ -99,10 +100,12 @@ def _gradient(g: Variable, x: Variable, y: Variable, power: Variable) -> Gradien
     return [g * by_base, g * power * log(where((x == 0) | (isinf(x) & (power == 0)), 1, x))]
 
 
-_float_power = binary("power", "", np.power, "pow_f32({0}, {1})", _gradient, takes=FLOATS)
+_float_power = binary(
+    "power", "", np.power, "pow_f32({0}, {1})", _gradient, takes=FLOATS, wide_range_inputs=(0, 1)
+)
 
 
-@core
+@builder
 def pow(x1: Operand, x2: Operand, /) -> Variable:
     """`x1 ** x2`. An integer to a negative power is refused, or if that is fed, rounds toward 0."""
     base, exponent = promoted(x1, x2)

@@ -145,7 +145,9 @@ def _one_minus_square(x: Variable) -> Variable:
 
 sin: Unary = float_function("sin", "The sine.", np.sin, lambda g, x, y: g * cos(x))
 cos: Unary = float_function("cos", "The cosine.", np.cos, lambda g, x, y: -g * sin(x))
-tan = float_function("tan", "The tangent.", np.tan, lambda g, x, y: g * (1 + square(y)))
+tan = float_function(
+    "tan", "The tangent.", np.tan, lambda g, x, y: g * (1 + square(y)), wide_range_inputs=(0,)
+)
 asin = float_function(
     "asin", "The inverse sine.", np.arcsin, lambda g, x, y: g * rsqrt(_one_minus_square(x))
 )
@@ -161,8 +163,12 @@ atan2 = binary(
     _atan2_gradient,
     takes=FLOATS,
 )
-sinh: Unary = float_function("sinh", "The hyperbolic sine.", np.sinh, lambda g, x, y: g * cosh(x))
-cosh: Unary = float_function("cosh", "The hyperbolic cosine.", np.cosh, lambda g, x, y: g * sinh(x))
+sinh: Unary = float_function(
+    "sinh", "The hyperbolic sine.", np.sinh, lambda g, x, y: g * cosh(x), wide_range_inputs=(0,)
+)
+cosh: Unary = float_function(
+    "cosh", "The hyperbolic cosine.", np.cosh, lambda g, x, y: g * sinh(x), wide_range_inputs=(0,)
+)
 asinh = float_function(
     "asinh", "The inverse hyperbolic sine.", np.arcsinh, lambda g, x, y: g / hypot(x, 1)
 )

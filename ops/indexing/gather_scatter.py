@@ -21,7 +21,7 @@ from sdgraph.base.shapes import (
 )
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import EditOp, IndexMapOp
-from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.codegen.code import Code
@@ -48,7 +48,7 @@ def _gathered_shape(table: Shape, positions: Shape) -> Shape:
     return require_equal(table[0], positions[0], "the batches"), positions[1], table[2]
 
 
-@register_op("gather_rows")
+@builtin_op("gather_rows")
 class GatherRows(IndexMapOp):
     """`output[a, m, c] = table[a, positions[a, m], c]`."""
 
@@ -83,7 +83,7 @@ class ScatterConfig(Config):
     mode: Mode = "add"
 
 
-@register_op("scatter_rows")
+@builtin_op("scatter_rows")
 class ScatterRows(EditOp):
     """A copy of `base`, with each `updates[a, m, c]` in turn put into `[a, positions[a, m], c]`."""
 

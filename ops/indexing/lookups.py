@@ -13,7 +13,7 @@ from sdgraph.base.dtypes import DType, int32, promote
 from sdgraph.base.errors import DTypeError, ShapeError
 from sdgraph.base.shapes import Shape, as_axis, as_size, broadcast_shapes, require_rank, size_of
 from sdgraph.graph.building import builder
-from sdgraph.graph.op import Op, Variables, register_op
+from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, as_variables, cast, graph_of, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.checks import as_indices, checked_classes, checked_positions
@@ -44,7 +44,7 @@ __all__ = [
 ]
 
 
-@register_op("take")
+@builtin_op("take")
 class Take(Op):
     config: AxisConfig
 

@@ -15,7 +15,7 @@ from sdgraph.base.dims import Dim, Size, ceil_divide, maximum, minimum
 from sdgraph.base.dtypes import bool_, to_array
 from sdgraph.base.errors import AxisError, ShapeError, UnsupportedError
 from sdgraph.base.shapes import Shape, as_size, size_of
-from sdgraph.graph.building import core, transaction
+from sdgraph.graph.building import builder, transaction
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.checks import as_indices, checked_positions
 from sdgraph.ops.elementwise import arithmetic
@@ -110,7 +110,7 @@ class _Selection:
         return positions
 
 
-@core
+@builder
 def getitem(x: Variable, key: Any) -> Variable:
     """`x[key]`, for ints, symbolic dims, slices, None, the ellipsis and arrays of indices."""
     return _Selection(x, key).read()
@@ -170,7 +170,7 @@ class At:
         raise ShapeError("x.at takes a key, as in x.at[key].set(values)")
 
 
-@core
+@builder
 def at(x: Variable) -> At:
     """`x.at`."""
     return At(x)

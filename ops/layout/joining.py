@@ -16,7 +16,7 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import IndexMapOp
-from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast, graph_of, is_scalar, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.code import Code
@@ -37,7 +37,7 @@ class AxisConfig(Config):
     axis: int = 0
 
 
-@register_op("concat")
+@builtin_op("concat")
 class Concat(IndexMapOp):
     config: AxisConfig
 

@@ -12,7 +12,7 @@ from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import as_size, require_at_least, require_rank
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, literal_of
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.creation import iota
@@ -34,7 +34,7 @@ class PadConfig(Config):
     mode: PadMode = "constant"
 
 
-@register_op("pad")
+@builtin_op("pad")
 class Pad(Op):
     """Takes the array, and the scalar that the constant mode fills with."""
 

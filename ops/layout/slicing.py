@@ -10,7 +10,7 @@ from sdgraph.base.dtypes import Array, DType, bool_, to_array
 from sdgraph.base.shapes import ArrayType, Shape, require_at_least, require_rank, static
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import IndexMapOp
-from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index
@@ -57,7 +57,7 @@ class SliceConfig(Config):
         )
 
 
-@register_op("slice")
+@builtin_op("slice")
 class Slice(IndexMapOp):
     config: SliceConfig
 
@@ -86,7 +86,7 @@ class SpreadConfig(SliceConfig):
     fill: bool | int | float = 0
 
 
-@register_op("spread")
+@builtin_op("spread")
 class Spread(IndexMapOp):
     """The array that has the input as its slice, and `fill` elsewhere."""
 

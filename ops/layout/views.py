@@ -20,10 +20,10 @@ from sdgraph.base.shapes import (
     size_of,
     static,
 )
-from sdgraph.graph.building import builder, core
+from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import IndexMapOp
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, as_variables, graph_of
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.index import (
@@ -55,7 +55,7 @@ class ShapeConfig(Config):
     shape: Shape
 
 
-@register_op("reshape")
+@builtin_op("reshape")
 class Reshape(IndexMapOp):
     config: ShapeConfig
 
@@ -88,7 +88,7 @@ class PermuteConfig(Config):
     axes: tuple[int, ...]
 
 
-@register_op("permute_dims")
+@builtin_op("permute_dims")
 class Permute(IndexMapOp):
     config: PermuteConfig
 
@@ -118,7 +118,7 @@ class Permute(IndexMapOp):
         return sorted(range(len(self.config.axes)), key=self.config.axes.__getitem__)
 
 
-@register_op("broadcast_to")
+@builtin_op("broadcast_to")
 class Broadcast(IndexMapOp):
     config: ShapeConfig
 
@@ -156,7 +156,7 @@ class ExpectConfig(ShapeConfig):
     what: str
 
 
-@register_op("expect_shape")
+@builtin_op("expect_shape")
 class Expect(Op):
     config: ExpectConfig
 
@@ -165,7 +165,7 @@ class Expect(Op):
         return [reshape(x, self.config.shape)]
 
 
-@core
+@builder
 def expect_shape(x: Variable, shape: Shape, what: str) -> Variable:
     """`x`, which must have `shape`. Only a node can keep a requirement for the feeds to decide."""
     return x if x.shape == shape else Expect(ExpectConfig(shape, what)).single(x)
@@ -189,7 +189,7 @@ def with_size(shape: Shape, axis: int, size: Size) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-@core
+@builder
 def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Variable:
     """The elements of `x`, in row-major order, in `shape`. One size may be -1, to be worked out."""
     x, shape = as_variable(x), as_shape(shape)
@@ -201,33 +201,33 @@ def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Var
     return Reshape(ShapeConfig(shape)).single(x)
 
 
-@core
+@builder
 def ravel(x: Operand, /) -> Variable:
     """The elements of `x` as a vector, in row-major order."""
     x = as_variable(x)
     return reshape(x, (x.size,))
 
 
-@core
+@builder
 def permute_dims(x: Operand, /, axes: Sequence[int]) -> Variable:
     """`x` with its axes in the order `axes`."""
     x = as_variable(x)
     return Permute(PermuteConfig(as_axes(axes, x.ndim))).single(x)
 
 
-@core
+@builder
 def matrix_transpose(x: Operand, /) -> Variable:
     """`x` with its last two axes swapped."""
     return moveaxis(x, -1, -2)
 
 
-@core
+@builder
 def transpose(x: Operand, /, axes: Sequence[int] | None = None) -> Variable:
     """`x` with its axes in the order `axes`, or in reverse order."""
     return as_variable(x).T if axes is None else permute_dims(x, axes)
 
 
-@core
+@builder
 def swapaxes(x: Operand, /, axis1: int, axis2: int) -> Variable:
     """`x` with two axes swapped."""
     x = as_variable(x)
@@ -278,7 +278,7 @@ def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Variable:
     return reshape(x, [1 if place in axes else next(sizes) for place in range(rank)])
 
 
-@core
+@builder
 def squeeze(x: Operand, /, axis: int | Sequence[int] | None = None) -> Variable:
     """`x` without these axes of size 1. None means every axis whose size is a static 1."""
     x = as_variable(x)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sdgraph.base.dtypes import INTEGERS, int32, promote, require_dtype
 from sdgraph.base.shapes import require_shape
 from sdgraph.graph.building import builder
-from sdgraph.graph.op import Variables, register_op
+from sdgraph.graph.op import Variables, builtin_op
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.creation import iota
@@ -33,7 +33,7 @@ class ClassConfig(LossConfig):
         self.require("label_smoothing", 0 <= self.label_smoothing <= 1, "from 0 to 1")
 
 
-@register_op("nll_loss")
+@builtin_op("nll_loss")
 class NllLoss(Loss):
     """Takes `(input, target)`, or with class weights `(input, target, weight)`."""
 
@@ -86,7 +86,7 @@ class NllLoss(Loss):
         return self.reduce(-sum(weigh(target, self.log_probabilities(scores)), -1))
 
 
-@register_op("cross_entropy")
+@builtin_op("cross_entropy")
 class CrossEntropy(NllLoss):
     def log_probabilities(self, scores: Variable) -> Variable:
         return log_softmax(scores)

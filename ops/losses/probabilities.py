@@ -8,7 +8,7 @@ from typing import Literal
 
 from sdgraph.base.shapes import broadcast_shapes, require_shape, size_of
 from sdgraph.graph.building import builder
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variables
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.arithmetic import maximum
@@ -30,7 +30,7 @@ def _or_one(weight: Operand | None) -> Operand:
     return 1 if weight is None else weight
 
 
-@register_op("binary_log_loss")
+@builtin_op("binary_log_loss")
 class BinaryLogLoss(Op):
     """Each logarithm is at least -100, and the slope is finite too: both as in PyTorch."""
 
@@ -47,7 +47,7 @@ class BinaryLogLoss(Op):
         return maximum(log(p), -100), maximum(log1p(-p), -100)
 
 
-@register_op("binary_cross_entropy")
+@builtin_op("binary_cross_entropy")
 class BinaryCrossEntropy(Loss):
     def expand(self, input: Variable, target: Variable, weight: Variable) -> Variables:
         p, target = paired(input, target)
@@ -56,7 +56,7 @@ class BinaryCrossEntropy(Loss):
         return [self.reduce(_times(BinaryLogLoss().single(p, target), weight, "weight"))]
 
 
-@register_op("binary_cross_entropy_with_logits")
+@builtin_op("binary_cross_entropy_with_logits")
 class BinaryCrossEntropyWithLogits(Loss):
     def expand(
         self, input: Variable, target: Variable, weight: Variable, pos_weight: Variable
@@ -72,7 +72,7 @@ class DivergenceConfig(LossConfig):
     log_target: bool = False
 
 
-@register_op("kl_div")
+@builtin_op("kl_div")
 class KlDiv(Loss):
     config: DivergenceConfig
 

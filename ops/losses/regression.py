@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from sdgraph.base.errors import ConfigError
 from sdgraph.base.shapes import require_shape
 from sdgraph.graph.building import builder
-from sdgraph.graph.op import Variables, register_op
+from sdgraph.graph.op import Variables, builtin_op
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.arithmetic import abs, maximum, square
 from sdgraph.ops.elementwise.casting import widened
@@ -22,14 +22,14 @@ from sdgraph.ops.reductions.statistics import unit_for_powers
 __all__ = ["cosine_embedding_loss", "huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss"]
 
 
-@register_op("mse_loss")
+@builtin_op("mse_loss")
 class MseLoss(Loss):
     def expand(self, input: Variable, target: Variable) -> Variables:
         input, target = paired(input, target)
         return [self.reduce(square(input - target))]
 
 
-@register_op("l1_loss")
+@builtin_op("l1_loss")
 class L1Loss(Loss):
     def expand(self, input: Variable, target: Variable) -> Variables:
         input, target = paired(input, target)
@@ -45,7 +45,7 @@ class HuberConfig(LossConfig):
         self.require("delta", 0 < self.delta < math.inf, "positive and finite")
 
 
-@register_op("huber_loss")
+@builtin_op("huber_loss")
 class HuberLoss(Loss):
     config: HuberConfig
 
@@ -60,7 +60,7 @@ class HuberLoss(Loss):
         return slope
 
 
-@register_op("smooth_l1_loss")
+@builtin_op("smooth_l1_loss")
 class SmoothL1Loss(HuberLoss):
     def steepness(self, slope: Variable) -> Variable:
         return slope / self.config.delta
@@ -71,7 +71,7 @@ class CosineConfig(LossConfig):
     margin: float = 0.0
 
 
-@register_op("cosine_embedding_loss")
+@builtin_op("cosine_embedding_loss")
 class CosineEmbeddingLoss(Loss):
     config: CosineConfig
 

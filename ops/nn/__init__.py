@@ -1,5 +1,8 @@
 """Neural-network functions, with channels last. A file's `__all__` is what it adds to `sd.nn`."""
 
+from typing import TYPE_CHECKING
+
+from sdgraph.base.exports import star_exports
 from sdgraph.ops.nn.activations import *
 from sdgraph.ops.nn.attention.multi_head import *
 from sdgraph.ops.nn.attention.scaled_dot_product import *
@@ -15,3 +18,6 @@ from sdgraph.ops.nn.resampling import *
 from sdgraph.ops.nn.softmax import *
 from sdgraph.ops.nn.stochastic import *
 from sdgraph.ops.nn.vectors import *
+
+if not TYPE_CHECKING:  # a type checker would take a computed list for an empty one
+    __all__ = star_exports(__name__)

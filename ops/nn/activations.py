@@ -17,7 +17,7 @@ from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import as_axis, require_equal
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.arithmetic import abs, reciprocal, square
@@ -90,7 +90,7 @@ def activation(
                 return [cotangents[0] * slope(widened(inputs[0]))]
 
     Activation.__name__ = Activation.__qualname__ = title
-    register_op(name)(Activation)
+    builtin_op(name)(Activation)
 
     @functools.wraps(formula)
     def function(*args: Any, **kwargs: Any) -> Variable:

@@ -12,7 +12,7 @@ from sdgraph.base.shapes import ArrayType, Axes, Shape, as_axes, require_shape
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import InlineOp
-from sdgraph.graph.op import Op, Variables, register_op
+from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import cast, literal_of, promoted
 from sdgraph.graph.tape import recording_of
 from sdgraph.graph.variable import Operand, Variable
@@ -49,7 +49,7 @@ class FactorConfig(StreamConfig):
         return 1 / (1 - self.p) if self.p < 1 else 0.0
 
 
-@register_op("dropout_factor")
+@builtin_op("dropout_factor")
 class DropoutFactor(InlineOp):
     """From a key and a bool: zero or `1 / (1 - p)` at random if the bool is true, else one."""
 
@@ -106,7 +106,7 @@ class DropoutConfig(Config):
         require_rate(self, "p")
 
 
-@register_op("dropout")
+@builtin_op("dropout")
 class Dropout(Op):
     """Dropout of its first input, in training or where its second input is true."""
 

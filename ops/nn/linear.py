@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from sdgraph.base.shapes import require_at_least, require_rank
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
-from sdgraph.graph.op import Op, Variables, register_op
+from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, graph_of
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.checks import checked_positions
@@ -35,7 +35,7 @@ class EmbeddingConfig(Config):
     padding_idx: int | None = None
 
 
-@register_op("embedding")
+@builtin_op("embedding")
 class Embedding(Op):
     config: EmbeddingConfig
 

@@ -12,7 +12,7 @@ from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import Axes, as_axes, as_axis, require_equal, size_of
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, as_variables, cast, literal_of, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.arithmetic import square
@@ -64,7 +64,7 @@ class _Normalizing(Op):
         return where(isinf(variance), np.nan, rsqrt(variance + self.config.eps))
 
 
-@register_op("standardize")
+@builtin_op("standardize")
 class Standardize(_Normalizing):
     """Zero mean and unit variance over some axes."""
 
@@ -77,7 +77,7 @@ class Standardize(_Normalizing):
         return [self.scale(self.moments(inputs[0])[1]) * (g - self.mean(g) - y * self.mean(g * y))]
 
 
-@register_op("rms_scale")
+@builtin_op("rms_scale")
 class RmsScale(_Normalizing):
     """A mean square of one over some axes."""
 
@@ -92,7 +92,7 @@ class RmsScale(_Normalizing):
         return self.scale(self.mean(square(widened(x))))
 
 
-@register_op("batch_norm")
+@builtin_op("batch_norm")
 class BatchNorm(_Normalizing):
     """Takes `(x, mean, variance, weight, bias, training)`, shaped to broadcast together.
 

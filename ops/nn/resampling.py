@@ -15,7 +15,7 @@ from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import require_at_least, require_equal, require_rank
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
-from sdgraph.graph.op import Op, Variables, register_op
+from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.creation import iota
@@ -49,7 +49,7 @@ class InterpolateConfig(Config):
         self.require("align_corners", linear or not self.align_corners, "False in a nearest mode")
 
 
-@register_op("interpolate")
+@builtin_op("interpolate")
 class Interpolate(Op):
     """Resamples one axis after another."""
 

@@ -2,7 +2,7 @@
 
 from sdgraph.base.shapes import as_axis
 from sdgraph.graph.building import builder
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.casting import stop_gradient, widened
@@ -32,7 +32,7 @@ class _Normalised(Op):
         return sum(x, self.config.axis, keepdims=True)
 
 
-@register_op("softmax")
+@builtin_op("softmax")
 class Softmax(_Normalised):
     def expand(self, x: Variable) -> Variables:
         weights = exp(self.shifted(x))
@@ -42,7 +42,7 @@ class Softmax(_Normalised):
         return [softmax_cotangent(widened(outputs[0]), widened(cotangents[0]), self.config.axis)]
 
 
-@register_op("log_softmax")
+@builtin_op("log_softmax")
 class LogSoftmax(_Normalised):
     def expand(self, x: Variable) -> Variables:
         shifted = self.shifted(x)

@@ -17,10 +17,10 @@ from sdgraph.base.dtypes import (
     promote,
 )
 from sdgraph.base.shapes import Axes, Shape, as_axes, as_axis, require_at_least, size_of
-from sdgraph.graph.building import core
+from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import ReductionOp
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.scalars import Formula
@@ -110,9 +110,10 @@ class Reduce(ReductionOp):
         )
 
 
-@register_op("sum")
+@builtin_op("sum")
 class Sum(Reduce):
     combine, ufunc = ADD, np.add
+    wide_range_inputs = (0,)
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         return [broadcast_to(self.restore(cotangents[0], inputs[0]), inputs[0].shape)]
@@ -138,31 +139,31 @@ class Extreme(Reduce):
         return [where(chosen, widened(self.restore(cotangents[0], x)) / ties, 0)]
 
 
-@register_op("max")
+@builtin_op("max")
 class Max(Extreme):
     combine, ufunc = MAXIMUM, np.maximum
 
 
-@register_op("min")
+@builtin_op("min")
 class Min(Extreme):
     combine, ufunc = MINIMUM, np.minimum
 
 
-@register_op("supremum")
+@builtin_op("supremum")
 class Supremum(Max):
     """A maximum that for no elements is the dtype's least value."""
 
     takes_empty = True
 
 
-@register_op("infimum")
+@builtin_op("infimum")
 class Infimum(Min):
     """A minimum that for no elements is the dtype's greatest value."""
 
     takes_empty = True
 
 
-@register_op("mean")
+@builtin_op("mean")
 class Mean(Op):
     config: ReduceConfig
 
@@ -185,7 +186,7 @@ def reduce_config(x: Variable, axis: Axes, keepdims: bool) -> ReduceConfig:
     return ReduceConfig(tuple(sorted(as_axes(axis, x.ndim))), keepdims)
 
 
-@core
+@builder
 def sum(
     x: Operand, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
 ) -> Variable:
@@ -195,48 +196,48 @@ def sum(
     return Sum(reduce_config(x, axis, keepdims)).single(x)
 
 
-@core
+@builder
 def mean(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """The mean over `axis`, or over all axes. Integers and bools give float32."""
     x = as_variable(x)
     return Mean(reduce_config(x, axis, keepdims)).single(x)
 
 
-@core
+@builder
 def max(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """The greatest element over `axis`. NaN wins, and ties share the gradient evenly."""
     x = as_variable(x)
     return Max(reduce_config(x, axis, keepdims)).single(x)
 
 
-@core
+@builder
 def min(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """The least element over `axis`. NaN wins, and ties share the gradient evenly."""
     x = as_variable(x)
     return Min(reduce_config(x, axis, keepdims)).single(x)
 
 
-@core
+@builder
 def any(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """Whether some element over `axis` is true, or is not zero."""
     x = cast(as_variable(x), bool_)
     return Supremum(reduce_config(x, axis, keepdims)).single(x)
 
 
-@core
+@builder
 def all(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """Whether every element over `axis` is true, or is not zero."""
     x = cast(as_variable(x), bool_)
     return Infimum(reduce_config(x, axis, keepdims)).single(x)
 
 
-@core
+@builder
 def argmax(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Variable:
     """The first position of the greatest element, as int32. With no axis, in the flattened `x`."""
     return _first_position(max, as_variable(x), axis, keepdims)
 
 
-@core
+@builder
 def argmin(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Variable:
     """The first position of the least element, as int32. With no axis, in the flattened `x`."""
     return _first_position(min, as_variable(x), axis, keepdims)

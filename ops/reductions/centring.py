@@ -12,7 +12,7 @@ from sdgraph.base.dims import Size, minimum
 from sdgraph.base.dtypes import FLOATS, DType, require_dtype
 from sdgraph.base.shapes import ArrayType, Shape
 from sdgraph.graph.kinds import InlineOp
-from sdgraph.graph.op import Variables, register_op
+from sdgraph.graph.op import Variables, builtin_op
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index, unflatten
@@ -37,7 +37,7 @@ define("""
 """)
 
 
-@register_op("pivot")
+@builtin_op("pivot")
 class Pivot(InlineOp):
     """The median of three elements of each row, so that no single outlier is chosen; 0 if infinite.
 

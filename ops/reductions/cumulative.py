@@ -22,9 +22,9 @@ from sdgraph.base.dtypes import (
 )
 from sdgraph.base.errors import ShapeError
 from sdgraph.base.shapes import Axes, Shape, as_axis, require_rank, require_shape, size_of
-from sdgraph.graph.building import builder, core
+from sdgraph.graph.building import builder
 from sdgraph.graph.kinds import AnchorOp
-from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.kernel import Kernel
@@ -66,23 +66,25 @@ class Running(AnchorOp):
         return [self.ufunc.accumulate(x, 1, np.float64 if x.dtype.kind == "f" else x.dtype)]
 
 
-@register_op("running_sum")
+@builtin_op("running_sum")
 class RunningSum(Running):
     combine, ufunc, arity, scratch_buffers = [ADD], np.add, 1, 1
+    wide_range_inputs = (0,)
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         return [flip(self.single(flip(cotangents[0], 1)), 1)]
 
 
-@register_op("running_product")
+@builtin_op("running_product")
 class RunningProduct(Running):
     combine, ufunc, arity, scratch_buffers = [MULTIPLY], np.multiply, 1, 1
+    wide_range_inputs = (0,)
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         return [_delayed(outputs[0], 1) * _backward(inputs[0], cotangents[0])]
 
 
-@register_op("recurrence")
+@builtin_op("recurrence")
 class Recurrence(Running):
     """`y[i] = factors[i] * y[i - 1] + terms[i]`, where `y[0]` is `terms[0]`."""
 
@@ -113,9 +115,10 @@ def _backward(factors: Variable, terms: Variable) -> Variable:
     return flip(Recurrence().single(_delayed(flip(factors, 1), 0), flip(terms, 1)), 1)
 
 
-@register_op("prod")
+@builtin_op("prod")
 class Prod(Reduce):
     combine, ufunc = MULTIPLY, np.multiply
+    wide_range_inputs = (0,)
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         (x,), (kept, reduced) = inputs, self.config.split(inputs[0].shape)
@@ -127,7 +130,7 @@ class Prod(Reduce):
         return [self.restore(cotangents[0], x) * others]
 
 
-@core
+@builder
 def prod(
     x: Operand, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
 ) -> Variable:
@@ -162,13 +165,13 @@ def cumulative_prod(
     return _cumulate(RunningProduct(), _in_dtype(x, dtype), axis, include_initial)
 
 
-@core
+@builder
 def cumsum(x: Operand, /, axis: int | None = None, dtype: DTypeLike | None = None) -> Variable:
     """`cumulative_sum`, which with no axis flattens `x` first."""
     return cumulative_sum(ravel(x) if axis is None else x, axis=axis, dtype=dtype)
 
 
-@core
+@builder
 def cumprod(x: Operand, /, axis: int | None = None, dtype: DTypeLike | None = None) -> Variable:
     """`cumulative_prod`, which with no axis flattens `x` first."""
     return cumulative_prod(ravel(x) if axis is None else x, axis=axis, dtype=dtype)

@@ -4,7 +4,7 @@ import math
 
 from sdgraph.base.shapes import Axes
 from sdgraph.graph.building import builder
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.casting import stop_gradient, widened
@@ -42,7 +42,7 @@ def softmax_cotangent(y: Variable, g: Variable, axis: Axes) -> Variable:
     return y * (rest - sum(rest * y, axis, keepdims=True))
 
 
-@register_op("logsumexp")
+@builtin_op("logsumexp")
 class LogSumExp(Op):
     config: ReduceConfig
 
@@ -59,7 +59,7 @@ class LogSumExp(Op):
         return [reshape(g, self.config.kept_shape(x.shape)) * slopes]
 
 
-@register_op("logsumexp_slope")
+@builtin_op("logsumexp_slope")
 class LogSumExpSlope(Op):
     """Softmax with its limits: infinite elements share the 1, and a row of `-inf` gets zeros."""
 

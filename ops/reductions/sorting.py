@@ -26,7 +26,7 @@ from sdgraph.base.shapes import Shape, as_size, require_at_least, require_rank, 
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import AnchorOp, ElementwiseOp
-from sdgraph.graph.op import Variables, register_op
+from sdgraph.graph.op import Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast, promoted, with_room
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.kernel import Kernel
@@ -54,7 +54,7 @@ class SortKeyConfig(Config):
     dtype: Literal["int32", "int64"] = "int32"
 
 
-@register_op("sort_key")
+@builtin_op("sort_key")
 class SortKey(ElementwiseOp):
     """An integer for each float, in the same order."""
 
@@ -83,7 +83,7 @@ class OrderConfig(Config):
     count: Size
 
 
-@register_op("order")
+@builtin_op("order")
 class Order(AnchorOp):
     """The positions of the `count` least keys of each row, the least first."""
 
@@ -111,7 +111,7 @@ class SearchConfig(Config):
     side: Literal["left", "right"] = "left"
 
 
-@register_op("search")
+@builtin_op("search")
 class Search(AnchorOp):
     """Where each query would go in a vector of sorted keys."""
 

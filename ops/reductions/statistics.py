@@ -10,8 +10,8 @@ from sdgraph.autodiff import pull_through
 from sdgraph.base.dtypes import DType, bool_
 from sdgraph.base.errors import ConfigError
 from sdgraph.base.shapes import Axes, as_axes
-from sdgraph.graph.building import builder, core
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.building import builder
+from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.arithmetic import abs, clip, maximum, sign
@@ -29,7 +29,7 @@ from sdgraph.ops.reductions.sorting import sort
 __all__ = ["count_nonzero", "median", "std", "var", "vector_norm"]
 
 
-@core
+@builder
 def var(
     x: Operand,
     /,
@@ -52,7 +52,7 @@ def var(
     return cast(squares / maximum(count - (correction or ddof), 0), dtype)
 
 
-@core
+@builder
 def std(
     x: Operand,
     /,
@@ -94,11 +94,12 @@ class NormConfig(ReduceConfig):
     ord: float = 2.0
 
 
-@register_op("vector_norm")
+@builtin_op("vector_norm")
 class VectorNorm(Op):
     """A norm whose powers may leave the range of floats, and so is taken of a scaled vector."""
 
     config: NormConfig
+    wide_range_inputs = (0,)
 
     def expand(self, x: Variable) -> Variables:
         scaled, unit = self._scaled(x)

@@ -8,19 +8,15 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from sdgraph.base.errors import Error
 from sdgraph.base.location import user_location
-from sdgraph.graph.registry import Registry
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
 _journal: ContextVar[list[Callable[[], object]] | None] = ContextVar("journal", default=None)
-
-#: The array functions behind a variable's operators and the autodiff driver.
-CORE: Registry[Callable[..., Any]] = Registry("function")
 
 
 def on_failure(undo: Callable[[], object]) -> None:
@@ -58,13 +54,6 @@ def builder(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retu
             return function(*args, **kwargs)
 
     return build
-
-
-def core(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    """`builder`, for a function that the layers below `ops` call by its name."""
-    built = builder(function)
-    CORE.add(function.__name__, built)
-    return built
 
 
 def reason_of(error: Error) -> str:

@@ -28,8 +28,9 @@ from sdgraph.graph.lock import FairLock
 from sdgraph.graph.names import Names
 from sdgraph.graph.op import OPS, Op, Variables
 from sdgraph.graph.operands import graph_of
+from sdgraph.graph.protocols import array_functions
 from sdgraph.graph.tape import Tape, recording, recording_of
-from sdgraph.graph.variable import Kind, Node, Operand, Variable, call
+from sdgraph.graph.variable import Kind, Node, Operand, Variable
 
 if TYPE_CHECKING:
     import networkx
@@ -133,7 +134,7 @@ class Graph:
     def literal(self, value: Any, dtype: DTypeLike, shape: Shape = ()) -> Variable:
         """A number or a symbolic dim that is written into the kernels that use it."""
         with recording(self):
-            return call("literal", value, as_dtype(dtype), shape)
+            return array_functions().literal(value, as_dtype(dtype), shape)
 
     @property
     def training(self) -> Variable:

@@ -73,11 +73,11 @@ def independent(graph: Graph, op: Op, *groups: Variables) -> Iterator[list[list[
     """The arguments for a method of `op`, which `sd.grad` takes as unrelated inside the block.
 
     An op is a function of its inputs' values, even if one input is another, or is made from it.
-    No built-in op calls `sd.grad`, so theirs stay as they are.
+    An op whose rules never call `sd.grad` gets them as they are.
     """
     arguments = [list(group) for group in groups]
     seen: set[Variable] = set()
-    for group in arguments if op.is_custom() else ():
+    for group in arguments if not op.rules_are_plain else ():
         for position, x in enumerate(group):
             while x in seen and x.dtype.kind == "f":
                 group[position] = x = +x

@@ -9,7 +9,7 @@ from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import Array, DType, bool_, common_dtype, require_dtype
 from sdgraph.base.errors import ConfigError, Error, UnsupportedError
 from sdgraph.base.shapes import ArrayType, Shape, broadcast_shapes
-from sdgraph.graph.op import Op, Variables, register_op
+from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.code import Code
@@ -86,7 +86,7 @@ class ElementwiseOp(InlineOp):
             raise ConfigError(f"{self.name}: expression() must return WGSL text, got {text!r:.80}")
         if any(text == x and x.dtype == output.dtype for x in operands):
             return Expr(text, output.dtype)
-        if self.is_custom():
+        if not self.expression_is_typed:
             text = f"{wgsl_type(output.dtype)}({text})"  # a user's text may be a bare number
         return code.let(wrap(text, output.dtype), output.dtype)
 
@@ -214,7 +214,15 @@ class LoopOp(PrimitiveOp):
         raise NotImplementedError
 
 
-@register_op("training")
+class IterationOp(Op):
+    """A composite that differs between the steps of a loop.
+
+    When it is compiled, its expansion gets the index of each loop around it as a further input,
+    outermost first.
+    """
+
+
+@builtin_op("training")
 class TrainingMode(Op):
     """Whether the run is in training mode. Every executor replaces it with a literal."""
 

@@ -8,18 +8,25 @@ import sys
 import typing
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
+from numpy.typing import DTypeLike
+
+from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import Array, DType, float32
 from sdgraph.base.errors import ConfigError, FrozenError, GradientError, UnsupportedError
-from sdgraph.base.shapes import ArrayType, Shape
+from sdgraph.base.shapes import ArrayType, Shape, ShapeLike
 from sdgraph.graph.building import transaction
 from sdgraph.graph.config import Config, resolve
 from sdgraph.graph.operands import as_variables, graph_of
+from sdgraph.graph.protocols import single_op
 from sdgraph.graph.registry import Registry
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.templates.user_shader import Shader
+
+if TYPE_CHECKING:
+    from sdgraph.graph.protocols import Plan
 
 Variables = Sequence[Variable]
 Gradients = Sequence[Variable | None]
@@ -64,6 +71,9 @@ class Op:
     stops_gradient: ClassVar[bool] = False
     #: Whether it is a backprop op, whose outputs `sd.grad` returns as they are.
     is_backprop: ClassVar[bool] = False
+    #: The positions of the inputs whose ordinary values can take the result or its derivative out
+    #: of float16's range. Mixed precision keeps such a result in float32.
+    wide_range_inputs: ClassVar[tuple[int, ...]] = ()
     #: Whether it is one of the library's own. See `builtin_op`.
     is_builtin: ClassVar[bool] = False
     #: A promise that `expand` and `gradient` never call `sd.grad`. Without it, an input that is
@@ -154,8 +164,10 @@ class Op:
 
     def _other_attributes(self) -> list[str]:
         """The names of what it holds beside its config, in its `__dict__` or in slots."""
-        slots = getattr(self, "__slots__", ())
-        return [name for name in (*vars(self), *slots) if name != "config"]
+        names = [name for name in vars(self) if name != "config"]
+        if hasattr(self, "__slots__"):
+            names += [n for cls in type(self).__mro__ for n in vars(cls).get("__slots__", ())]
+        return names
 
     def replace(self, **properties: Any) -> Self:
         """A copy with some properties changed."""
@@ -174,6 +186,20 @@ class Op:
             raise UnsupportedError(f"{self.name} has no i_args; properties() gives its settings")
         return list(self.config.i_args())
 
+    def plan(
+        self,
+        *shapes: ShapeLike,
+        dtypes: DTypeLike | Sequence[DTypeLike] | None = None,
+        target: DeviceInfo | None = None,
+    ) -> Plan:
+        """The plan of this op alone, on inputs of these shapes. It needs no graph and no adapter.
+
+        Args:
+            dtypes: one for all the inputs, or one for each. None means float32.
+            target: the device to plan for. None means one with WebGPU's default limits.
+        """
+        return single_op().plan(self, shapes, dtypes, target)
+
     def map_dims(self, change: Callable[[Dim], Size]) -> Op:
         """The same op with each symbolic dim in its config changed."""
         return type(self)(self.config.map_dims(change)) if self.config.dims() else self
@@ -186,7 +212,7 @@ class Op:
     @classmethod
     def is_custom(cls) -> bool:
         """Whether it was defined outside the library."""
-        return not cls.is_builtin and not cls.__module__.startswith("sdgraph.")
+        return not cls.is_builtin
 
     def prepare(self, *inputs: Operand) -> Variables:
         """Turn the arguments of a call into the node's inputs."""
@@ -203,16 +229,11 @@ class Op:
         return [v.shape for v in self._try_expanding([ArrayType(s, float32) for s in shapes])]
 
     def _try_expanding(self, types: Sequence[ArrayType]) -> Variables:
-        from sdgraph.graph.graph import Graph
-
         if not self.defines("expand"):
             raise UnsupportedError(
                 f"{self.name} must define expand, or infer_dtypes and infer_shapes"
             )
-        graph = Graph()
-        return self.apply(
-            *(graph.placeholder(f"input{n}", *type_) for n, type_ in enumerate(types))
-        )
+        return single_op().apply(self, types)
 
     def expand(self, *inputs: Any, **unused: Any) -> Variables:
         """The outputs, written in other ops."""

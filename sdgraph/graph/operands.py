@@ -24,8 +24,9 @@ from sdgraph.base.dtypes import (
     to_array,
 )
 from sdgraph.base.errors import GraphError
+from sdgraph.graph.protocols import array_functions
 from sdgraph.graph.tape import graph_being_built
-from sdgraph.graph.variable import Operand, Variable, call
+from sdgraph.graph.variable import Operand, Variable
 
 if TYPE_CHECKING:
     from sdgraph.graph.graph import Graph
@@ -101,7 +102,7 @@ def with_room(x1: Operand, x2: Operand) -> list[Operand]:
 
 def cast(x: Variable, dtype: DType) -> Variable:
     """`x` in `dtype`. Unlike `astype`, it adds no node where there is nothing to do."""
-    return x if x.dtype == dtype else call("astype", x, dtype)
+    return x if x.dtype == dtype else array_functions().astype(x, dtype)
 
 
 def is_scalar(operand: object) -> bool:

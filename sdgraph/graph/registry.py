@@ -1,4 +1,4 @@
-"""Tables of names, through which files and lower layers reach ops that they cannot import."""
+"""Tables of names, through which saved files find their ops and configs."""
 
 import difflib
 from collections.abc import Callable

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, NoReturn, TypeAlias
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import FLOATS, Array, DType, require_dtype, to_array
 from sdgraph.base.errors import DTypeError, GraphError, ShapeError
+from sdgraph.base.exports import named
 from sdgraph.base.location import Location
 from sdgraph.base.shapes import Requirement, Shape, size_of
-from sdgraph.graph.building import CORE, on_failure
+from sdgraph.graph.building import Arguments, on_failure
 from sdgraph.graph.cell import Cell
 from sdgraph.graph.initializers import Initializer
+from sdgraph.graph.protocols import ArrayFunctions, Binary, array_functions
 
 if TYPE_CHECKING:
     from sdgraph.graph.graph import Graph
     from sdgraph.graph.op import Op
+    from sdgraph.graph.protocols import At
     from sdgraph.graph.tape import Tape
 
 Kind = Literal["placeholder", "parameter", "state", "constant", "computed"]
@@ -58,27 +61,35 @@ class Node:
         return f"{outputs} = {self.op!r}({inputs})"
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[[Variable, Operand], Variable]:
+def _operator(
+    find: Callable[[ArrayFunctions], Binary], reflected: bool = False
+) -> Callable[[Variable, Operand], Variable]:
     def method(self: Variable, other: Operand) -> Variable:
         if other is None or isinstance(other, str):
             return NotImplemented  # type: ignore[no-any-return]
-        return call(name, other, self) if reflected else call(name, self, other)
+        function = find(array_functions())
+        return function(other, self) if reflected else function(self, other)
 
     return method
 
 
-def _method(name: str) -> Callable[..., Variable]:
+def _operators(
+    find: Callable[[ArrayFunctions], Binary],
+) -> tuple[Callable[[Variable, Operand], Variable], Callable[[Variable, Operand], Variable]]:
+    """An operator's method, and the reflected one."""
+    return _operator(find), _operator(find, reflected=True)
+
+
+def _method(
+    declared: Callable[Concatenate[ArrayFunctions, Operand, Arguments], Variable],
+) -> Callable[Concatenate[Variable, Arguments], Variable]:
+    """An array function as a method, with the rest of its signature."""
+
     def method(self: Variable, *args: Any, **kwargs: Any) -> Variable:
-        return call(name, self, *args, **kwargs)
+        result: Variable = getattr(array_functions(), declared.__name__)(self, *args, **kwargs)
+        return result
 
-    method.__doc__ = f"`sd.{name}` of this variable."
-    return method
-
-
-def call(name: str, *args: Any, **kwargs: Any) -> Variable:
-    """Call one of the core array functions, which are defined in a later layer."""
-    result: Variable = CORE[name](*args, **kwargs)
-    return result
+    return named(method, declared.__name__, f"`sd.{declared.__name__}` of this variable.")
 
 
 class Variable:
@@ -194,70 +205,71 @@ class Variable:
         return (self[position] for position in range(self.shape[0]))
 
     def __getitem__(self, key: Any) -> Variable:
-        return call("getitem", self, key)
+        return array_functions().getitem(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise GraphError(f"{self} cannot be changed in place; x.at[key].set(value) gives a copy")
 
     @property
-    def at(self) -> Any:
+    def at(self) -> At:
         """`x.at[key].set(value)` and `.add(value)` give a copy with some elements changed."""
-        return CORE["at"](self)
+        return array_functions().at(self)
 
     @property
     def T(self) -> Variable:  # noqa: N802
         """The axes in reverse order."""
-        return call("permute_dims", self, tuple(reversed(range(self.ndim))))
+        return array_functions().permute_dims(self, tuple(reversed(range(self.ndim))))
 
     @property
     def mT(self) -> Variable:  # noqa: N802
         """The last two axes swapped."""
-        return call("matrix_transpose", self)
+        return array_functions().matrix_transpose(self)
 
     def reshape(self, *shape: Any) -> Variable:
         """`sd.reshape` of this variable; the sizes may be given one by one."""
-        return call("reshape", self, shape[0] if len(shape) == 1 else shape)
+        return array_functions().reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def astype(self, dtype: DTypeLike) -> Variable:
         """`sd.astype` of this variable."""
-        return call("astype", self, dtype)
+        return array_functions().astype(self, dtype)
 
     def transpose(self, *axes: Any) -> Variable:
         """`sd.transpose` of this variable: NumPy's, which takes every axis, and not PyTorch's."""
         whole = len(axes) == 1 and not isinstance(axes[0], int)
-        return call("transpose", self, axes[0] if whole else axes or None)
+        return array_functions().transpose(self, axes[0] if whole else axes or None)
 
-    sum, mean, max, min = _method("sum"), _method("mean"), _method("max"), _method("min")
-    prod, std, var = _method("prod"), _method("std"), _method("var")
-    all, any, argmax, argmin = _method("all"), _method("any"), _method("argmax"), _method("argmin")
-    cumsum, cumprod, dot = _method("cumsum"), _method("cumprod"), _method("dot")
-    clip, round = _method("clip"), _method("round")
-    squeeze, swapaxes = _method("squeeze"), _method("swapaxes")
-    ravel = flatten = _method("ravel")
-    __neg__, __pos__, __abs__ = _method("negative"), _method("positive"), _method("abs")
-    __invert__ = _method("bitwise_invert")
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
-    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
-    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
-    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
-    __lshift__ = _operator("bitwise_left_shift")
-    __rlshift__ = _operator("bitwise_left_shift", True)
-    __rshift__ = _operator("bitwise_right_shift")
-    __rrshift__ = _operator("bitwise_right_shift", True)
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    sum, prod = _method(ArrayFunctions.sum), _method(ArrayFunctions.prod)
+    max, min = _method(ArrayFunctions.max), _method(ArrayFunctions.min)
+    all, any = _method(ArrayFunctions.all), _method(ArrayFunctions.any)
+    std, var = _method(ArrayFunctions.std), _method(ArrayFunctions.var)
+    argmax, argmin = _method(ArrayFunctions.argmax), _method(ArrayFunctions.argmin)
+    cumsum, cumprod = _method(ArrayFunctions.cumsum), _method(ArrayFunctions.cumprod)
+    mean, dot = _method(ArrayFunctions.mean), _method(ArrayFunctions.dot)
+    clip, round = _method(ArrayFunctions.clip), _method(ArrayFunctions.round)
+    squeeze, swapaxes = _method(ArrayFunctions.squeeze), _method(ArrayFunctions.swapaxes)
+    ravel = flatten = _method(ArrayFunctions.ravel)
+    __neg__, __pos__ = _method(ArrayFunctions.negative), _method(ArrayFunctions.positive)
+    __abs__, __invert__ = _method(ArrayFunctions.abs), _method(ArrayFunctions.bitwise_invert)
+    __add__, __radd__ = _operators(lambda sd: sd.add)
+    __sub__, __rsub__ = _operators(lambda sd: sd.subtract)
+    __mul__, __rmul__ = _operators(lambda sd: sd.multiply)
+    __truediv__, __rtruediv__ = _operators(lambda sd: sd.divide)
+    __floordiv__, __rfloordiv__ = _operators(lambda sd: sd.floor_divide)
+    __mod__, __rmod__ = _operators(lambda sd: sd.remainder)
+    __pow__, __rpow__ = _operators(lambda sd: sd.pow)
+    __matmul__, __rmatmul__ = _operators(lambda sd: sd.matmul)
+    __and__, __rand__ = _operators(lambda sd: sd.bitwise_and)
+    __or__, __ror__ = _operators(lambda sd: sd.bitwise_or)
+    __xor__, __rxor__ = _operators(lambda sd: sd.bitwise_xor)
+    __lshift__, __rlshift__ = _operators(lambda sd: sd.bitwise_left_shift)
+    __rshift__, __rrshift__ = _operators(lambda sd: sd.bitwise_right_shift)
+    __lt__, __gt__ = _operator(lambda sd: sd.less), _operator(lambda sd: sd.greater)
+    __le__, __ge__ = _operator(lambda sd: sd.less_equal), _operator(lambda sd: sd.greater_equal)
 
     def __eq__(self, other: Operand) -> Variable:  # type: ignore[override]
-        return _operator("equal")(self, other)
+        return _operator(lambda sd: sd.equal)(self, other)
 
     def __ne__(self, other: Operand) -> Variable:  # type: ignore[override]
-        return _operator("not_equal")(self, other)
+        return _operator(lambda sd: sd.not_equal)(self, other)
 
     __hash__ = object.__hash__

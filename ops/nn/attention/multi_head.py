@@ -23,7 +23,7 @@ from sdgraph.base.shapes import (
 )
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import resolve
-from sdgraph.graph.op import Op, Variables, register_op
+from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast, graph_of, literal_of, promoted
 from sdgraph.graph.tape import recording
 from sdgraph.graph.variable import Operand, Variable
@@ -60,7 +60,7 @@ class _Options(NamedTuple):
     step: Variable | None = None
 
 
-@register_op("multi_head_attention")
+@builtin_op("multi_head_attention")
 class MultiHeadAttention(Op):
     """Takes `q`, `k`, `v`, the weights in the order of `weight_shapes`, and then the options.
 

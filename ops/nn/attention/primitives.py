@@ -18,7 +18,7 @@ from sdgraph.base.errors import ShapeError
 from sdgraph.base.shapes import Shape, broadcast_shapes, require_shape, size_of
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import AnchorOp
-from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.codegen.kernel import Kernel
 from sdgraph.kernels.codegen.values import Tensor, Value
@@ -106,7 +106,7 @@ class _SweepOp(AnchorOp):
         return probabilities * (slopes - sum(probabilities * slopes, -1, keepdims=True))
 
 
-@register_op("attend")
+@builtin_op("attend")
 class Attend(_SweepOp):
     """`(softmax(scores) * factor) @ value`, and the statistics that the gradients' sweeps need.
 
@@ -146,7 +146,7 @@ class SweepGradientConfig(SweepConfig):
     wrt: Literal["query", "key", "value"]
 
 
-@register_op("attend_gradient")
+@builtin_op("attend_gradient")
 class AttendGradient(_SweepOp):
     """The gradient of one operand of `Attend`, from its inputs and the output's cotangent.
 

@@ -14,7 +14,7 @@ from sdgraph.base.shapes import (
 )
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import InlineOp
-from sdgraph.graph.op import Variables, register_op
+from sdgraph.graph.op import Variables, builtin_op
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index
 from sdgraph.kernels.codegen.scalars import Expr
@@ -26,7 +26,7 @@ class LengthConfig(Config):
     length: Size
 
 
-@register_op("within_bounds")
+@builtin_op("within_bounds")
 class WithinBounds(InlineOp):
     """`output[..., j]` is whether `bounds[..., 0] <= j < bounds[..., 1]`. It is never stored."""
 

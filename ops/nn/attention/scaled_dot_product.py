@@ -15,7 +15,7 @@ from sdgraph.base.errors import ShapeError
 from sdgraph.base.shapes import Shape, broadcast_shapes, require_equal
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
-from sdgraph.graph.op import Op, Variables, register_op
+from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast, graph_of, promoted
 from sdgraph.graph.tape import recording
 from sdgraph.graph.variable import Operand, Variable
@@ -39,7 +39,7 @@ class DotProductConfig(Config):
         require_rate(self, "dropout")
 
 
-@register_op("attention")
+@builtin_op("attention")
 class Attention(Op):
     config: DotProductConfig
 

@@ -21,7 +21,7 @@ from sdgraph.base.shapes import (
     size_of,
 )
 from sdgraph.graph.building import builder
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.layout.views import reshape
@@ -184,21 +184,21 @@ class ConvolutionBp(_Convolving):
         return [dx, dw, *map(zeros_like, b), dg]
 
 
-@register_op("conv2d")
+@builtin_op("conv2d")
 class Conv2D(Convolution):
     """`conv2d` as an op: takes `(x, w)` or `(x, w, b)`."""
 
     config: Conv2DConfig
 
 
-@register_op("conv2d_bp")
+@builtin_op("conv2d_bp")
 class Conv2DBp(ConvolutionBp):
     """`conv2d`'s gradients: `(x, w, grad)` gives `(dx, dw)`; `(x, w, b, grad)` adds `db`."""
 
     forward = Conv2D
 
 
-@register_op("depthwise_conv2d")
+@builtin_op("depthwise_conv2d")
 class DepthwiseConv2D(Convolution):
     """`depthwise_conv2d` as an op: takes `(x, w)` or `(x, w, b)`."""
 
@@ -206,7 +206,7 @@ class DepthwiseConv2D(Convolution):
     depthwise = True
 
 
-@register_op("depthwise_conv2d_bp")
+@builtin_op("depthwise_conv2d_bp")
 class DepthwiseConv2DBp(ConvolutionBp):
     """The gradients of `depthwise_conv2d`, with the inputs and outputs of `Conv2DBp`."""
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Unpack
 
 from sdgraph.graph.building import builder
-from sdgraph.graph.op import register_op
+from sdgraph.graph.op import builtin_op
 from sdgraph.graph.operands import as_variable, graph_of
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.nn.conv.config import (
@@ -38,52 +38,52 @@ __all__ = [
 ]
 
 
-@register_op("conv1d")
+@builtin_op("conv1d")
 class Conv1D(Convolution):
     config: Conv1DConfig
 
 
-@register_op("conv1d_bp")
+@builtin_op("conv1d_bp")
 class Conv1DBp(ConvolutionBp):
     forward = Conv1D
 
 
-@register_op("conv3d")
+@builtin_op("conv3d")
 class Conv3D(Convolution):
     config: Conv3DConfig
 
 
-@register_op("conv3d_bp")
+@builtin_op("conv3d_bp")
 class Conv3DBp(ConvolutionBp):
     forward = Conv3D
 
 
-@register_op("conv_transpose1d")
+@builtin_op("conv_transpose1d")
 class ConvTranspose1D(Convolution):
     config: ConvTranspose1DConfig
 
 
-@register_op("conv_transpose1d_bp")
+@builtin_op("conv_transpose1d_bp")
 class ConvTranspose1DBp(ConvolutionBp):
     forward = ConvTranspose1D
 
 
-@register_op("conv_transpose2d")
+@builtin_op("conv_transpose2d")
 class ConvTranspose2D(Convolution):
     config: ConvTranspose2DConfig
 
 
-@register_op("conv_transpose2d_bp")
+@builtin_op("conv_transpose2d_bp")
 class ConvTranspose2DBp(ConvolutionBp):
     forward = ConvTranspose2D
 
 
-@register_op("conv_transpose3d")
+@builtin_op("conv_transpose3d")
 class ConvTranspose3D(Convolution):
     config: ConvTranspose3DConfig
 
 
-@register_op("conv_transpose3d_bp")
+@builtin_op("conv_transpose3d_bp")
 class ConvTranspose3DBp(ConvolutionBp):
     forward = ConvTranspose3D
 

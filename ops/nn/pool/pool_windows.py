@@ -19,7 +19,7 @@ from sdgraph.base.dtypes import Array, DType, int32, to_array
 from sdgraph.base.shapes import ArrayType, Shape, as_axis, require_shape, static
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import IndexMapOp, InlineOp
-from sdgraph.graph.op import Gradients, Variables, register_op
+from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index
@@ -110,7 +110,7 @@ class BandViewConfig(Band):
     fill: bool | int | float = 0
 
 
-@register_op("band")
+@builtin_op("band")
 class BandView(IndexMapOp):
     """Takes the axes `(columns, their taps)` at `axis` to `(rows, their taps)`.
 
@@ -150,7 +150,7 @@ class BandView(IndexMapOp):
         return BandView(**back.fields(), axis=self.config.axis).apply(*cotangents)
 
 
-@register_op("band_lengths")
+@builtin_op("band_lengths")
 class BandLengths(InlineOp):
     """The taps of each row that fall on a column, as int32. To be divided by, none counts as 1."""
 

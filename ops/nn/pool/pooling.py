@@ -17,7 +17,7 @@ from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.exports import named
 from sdgraph.base.shapes import Shape, size_of
 from sdgraph.graph.building import builder
-from sdgraph.graph.op import Gradients, Op, Variables, register_op
+from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.creation import iota
@@ -191,7 +191,7 @@ class AdaptivePoolFunction(Protocol):
 
 
 def _register(name: str, kind: type[_Pool], config: type[ImageConfig]) -> type[_Pool]:
-    return register_op(name)(type(name, (kind,), {"config_class": config, "__module__": __name__}))
+    return builtin_op(name)(type(name, (kind,), {"config_class": config, "__module__": __name__}))
 
 
 def _sliding(name: str, kind: type[_Pool], config: type[PoolConfig], doc: str) -> PoolFunction:

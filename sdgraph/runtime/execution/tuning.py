@@ -7,7 +7,6 @@ candidates, so a damaged file can cost speed, and never a result.
 
 import contextlib
 import hashlib
-import importlib
 import json
 import os
 import tempfile
@@ -23,6 +22,7 @@ from sdgraph.base.dims import Sizes
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import DeviceError, LimitError
 from sdgraph.base.shapes import evaluate_shape
+from sdgraph.base.version import __version__
 from sdgraph.compiler.fusion.fuse import Fused, Task
 from sdgraph.compiler.pipeline import make_plan
 from sdgraph.kernels.codegen.kernel import STATUS
@@ -45,9 +45,8 @@ class Tuner:
 
     def __init__(self, gpu: Gpu, info: DeviceInfo) -> None:
         self._gpu, self._info = gpu, info
-        version = importlib.import_module("sdgraph").__version__
         folder = os.environ.get("SDGRAPH_CACHE") or platformdirs.user_cache_dir("sdgraph")
-        self.path = Path(folder, f"schedules-{_digest((info, version))}.json")
+        self.path = Path(folder, f"schedules-{_digest((info, __version__))}.json")
         self._winners = self._read()
 
     def choose(self, task: Task, sizes: Sizes) -> Hashable:

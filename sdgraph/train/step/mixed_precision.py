@@ -133,7 +133,7 @@ def _has_product(node: Node) -> bool:
 def _is_opaque(node: Node) -> bool:
     """Whether its op was written, or its subgraph traced, for the dtypes that it has now."""
     fields = node.op.config.fields().values()
-    return node.op.is_custom() or any(isinstance(x, Subgraph) for x in fields)
+    return not node.op.takes_any_float or any(isinstance(x, Subgraph) for x in fields)
 
 
 def _overflows(x: Variable) -> bool:
