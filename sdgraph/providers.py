@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
 
@@ -42,7 +42,7 @@ class _SingleOp:
         sizes = [as_shape(shape) for shape in shapes]
         if not all(isinstance(size, int) for shape in sizes for size in shape):
             raise ShapeError(f"a plan needs concrete shapes, got {sizes}")
-        each = dtypes if isinstance(dtypes, list | tuple) else [dtypes] * len(sizes)
+        each: Sequence[Any] = dtypes if isinstance(dtypes, list | tuple) else [dtypes] * len(sizes)
         if len(each) != len(sizes):
             raise ConfigError(f"dtypes must be one dtype, or one for each shape, got {dtypes!r}")
         types = [ArrayType(s, as_dtype(d, float32)) for s, d in zip(sizes, each, strict=True)]

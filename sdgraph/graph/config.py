@@ -146,8 +146,7 @@ def resolve(kind: type[_AnyConfig], config: object, keywords: Mapping[str, Any])
     return config.replace(**keywords)
 
 
-@functools.cache
-def _annotations(cls: type) -> dict[str, Any]:
+def _read_annotations(cls: type) -> dict[str, Any]:
     """The type of each field that the constructor takes."""
     fields = {field.name: field.type for field in dataclasses.fields(cls) if field.init}
     if "__dataclass_fields__" not in vars(cls) and vars(cls).get("__annotations__"):
@@ -157,6 +156,9 @@ def _annotations(cls: type) -> dict[str, Any]:
     except NameError:  # an annotation names a local of the function that defined the class
         hints = {}
     return {name: hints.get(name, Any) for name in fields}
+
+
+_annotations: Callable[[type], dict[str, Any]] = functools.cache(_read_annotations)
 
 
 def _conform_field(cls: type, name: str, value: Any, annotation: Any) -> Any:
@@ -185,5 +187,5 @@ def _exact(value: Any) -> Hashable:
     if isinstance(value, bool | float | np.generic):
         return frozenset([repr(value)])
     if isinstance(value, Config):
-        return type(value), value.key()
+        return _exact((type(value), value.key()))
     return value if isinstance(value, Hashable) else id(value)

@@ -89,7 +89,8 @@ def _method(
         result: Variable = getattr(array_functions(), declared.__name__)(self, *args, **kwargs)
         return result
 
-    return named(method, declared.__name__, f"`sd.{declared.__name__}` of this variable.")
+    typed: Callable[..., Variable] = method
+    return named(typed, declared.__name__, f"`sd.{declared.__name__}` of this variable.")
 
 
 class Variable:
