@@ -29,6 +29,7 @@ from sdgraph.ops.reductions.cumulative import *
 from sdgraph.ops.reductions.logsumexp import *
 from sdgraph.ops.reductions.sorting import *
 from sdgraph.ops.reductions.statistics import *
+from sdgraph.ops.reductions.weighted_mean import *
 from sdgraph.ops.unsupported import *
 
 # isort: split

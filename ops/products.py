@@ -27,6 +27,7 @@ class Matmul(EpilogueOp):
     """The product of two stacks of matrices, whose leading axes broadcast."""
 
     scratch_buffers = 1
+    sums_axes = True
 
     def prepare(self, *inputs: Operand) -> Variables:
         return promoted(*inputs)
@@ -40,6 +41,9 @@ class Matmul(EpilogueOp):
             raise ShapeError(f"both inputs must have at least 2 axes, got {a} and {b}")
         require_equal(a[-1], b[-2], f"the columns of {a} must match the rows of {b}")
         return [(*broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1])]
+
+    def linear_in(self, inputs: Variables) -> Sequence[Sequence[int]]:
+        return [(0,), (1,)]
 
     def has_kernel(self, inputs: Variables) -> bool:
         return inputs[0].dtype.kind == "f"

@@ -249,6 +249,7 @@ from sdgraph.ops.reductions.statistics import median as median
 from sdgraph.ops.reductions.statistics import std as std
 from sdgraph.ops.reductions.statistics import var as var
 from sdgraph.ops.reductions.statistics import vector_norm as vector_norm
+from sdgraph.ops.reductions.weighted_mean import weighted_mean as weighted_mean
 from sdgraph.ops.unsupported import argwhere as argwhere
 from sdgraph.ops.unsupported import bincount as bincount
 from sdgraph.ops.unsupported import nonzero as nonzero

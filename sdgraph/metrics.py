@@ -49,6 +49,9 @@ class Total(ElementwiseOp):
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         return cotangents
 
+    def linear_in(self, inputs: Variables) -> Sequence[Sequence[int]]:
+        return [(0,)]
+
     def simplify(self, inputs: Variables, output: Variable) -> Variable | None:
         return inputs[0]
 

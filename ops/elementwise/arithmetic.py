@@ -63,7 +63,9 @@ def _share(cotangent: Variable, a: Variable, b: Variable, y: Variable) -> Gradie
     return [where(y == a, shared, 0), where(y == b, shared, 0)]
 
 
-add = binary("add", "`x1 + x2`.", np.add, ADD, lambda g, a, b, y: [g, g], neutral=(0, 0))
+add = binary(
+    "add", "`x1 + x2`.", np.add, ADD, lambda g, a, b, y: [g, g], neutral=(0, 0), linear=[(0, 1)]
+)
 subtract = binary(
     "subtract",
     "`x1 - x2`.",
@@ -72,6 +74,7 @@ subtract = binary(
     lambda g, a, b, y: [g, -g],
     takes=NUMBERS,
     neutral=(None, 0),
+    linear=[(0, 1)],
 )
 multiply = binary(
     "multiply",
@@ -80,6 +83,7 @@ multiply = binary(
     MULTIPLY,
     lambda g, a, b, y: [g * b, g * a],
     neutral=(1, 1),
+    linear=[(0,), (1,)],
 )
 divide = binary(
     "divide",
@@ -90,11 +94,15 @@ divide = binary(
     takes=FLOATS,
     neutral=(None, 1),
     wide_range_inputs=(1,),
+    linear=[(0,)],
+    divides=True,
 )
 maximum = binary("maximum", "The greater of each pair; NaN wins.", np.maximum, MAXIMUM, _share)
 minimum = binary("minimum", "The lesser of each pair; NaN wins.", np.minimum, MINIMUM, _share)
 
-positive = unary("positive", "`+x`.", np.positive, "{0}", lambda g, x, y: g, takes=NUMBERS)
+positive = unary(
+    "positive", "`+x`.", np.positive, "{0}", lambda g, x, y: g, takes=NUMBERS, linear=[(0,)]
+)
 negative = unary(
     "negative",
     "`-x`.",
@@ -102,6 +110,7 @@ negative = unary(
     {"uint8": "0u - {0}", "int64": "negate_i64({0})", "other": "-{0}"},
     lambda g, x, y: -g,
     takes=NUMBERS,
+    linear=[(0,)],
 )
 abs = unary(
     "abs",

@@ -105,6 +105,9 @@ class Cast(ElementwiseOp):
     def simplify(self, inputs: Variables, output: Variable) -> Variable | None:
         return inputs[0] if inputs[0].dtype == output.dtype else None
 
+    def linear_in(self, inputs: Variables) -> Sequence[Sequence[int]]:
+        return [(0,)] if as_dtype(self.config.dtype).kind == "f" else []
+
     def is_view(self, inputs: Variables) -> bool:
         return inputs[0].dtype == float16 and self.config.dtype == "float32"
 
@@ -118,6 +121,9 @@ class StopGradient(ElementwiseOp):
 
     def reference(self, x: Array) -> Sequence[Array]:
         return [x]
+
+    def linear_in(self, inputs: Variables) -> Sequence[Sequence[int]]:
+        return [(0,)]
 
     def simplify(self, inputs: Variables, output: Variable) -> Variable | None:
         return inputs[0]

@@ -87,6 +87,9 @@ class Where(ElementwiseOp):
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         return [None, where(inputs[0], cotangents[0], 0), where(inputs[0], 0, cotangents[0])]
 
+    def linear_in(self, inputs: Variables) -> Sequence[Sequence[int]]:
+        return [(1, 2)]
+
     def simplify(self, inputs: Variables, output: Variable) -> Variable | None:
         known = literal_of(inputs[0])
         return None if known is None else broadcast_to(inputs[1 if known else 2], output.shape)

@@ -44,6 +44,8 @@ class FormulaOp(ElementwiseOp):
     gives: ClassVar[DType | None] = None
     #: For each input, the literal that makes the op return its other input.
     neutral: ClassVar[tuple[int | None, ...]] = ()
+    #: What `linear_in` gives.
+    linear: ClassVar[Sequence[Sequence[int]]] = ()
     #: Whether its result in float16 is its result in float32, rounded.
     widens: ClassVar[bool] = True
 
@@ -69,6 +71,9 @@ class FormulaOp(ElementwiseOp):
         # In float16 a step of the derivative may overflow, or vanish, where the whole does not.
         dtype = accumulator(inputs[0].dtype) if self.takes == FLOATS else inputs[0].dtype
         return derivative(*(cast(x, dtype) for x in (*cotangents, *inputs, *outputs)))
+
+    def linear_in(self, inputs: Variables) -> Sequence[Sequence[int]]:
+        return self.linear
 
     def simplify(self, inputs: Variables, output: Variable) -> Variable | None:
         for x, other, neutral in zip(inputs, inputs[::-1], self.neutral, strict=False):

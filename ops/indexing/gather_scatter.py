@@ -52,6 +52,9 @@ def _gathered_shape(table: Shape, positions: Shape) -> Shape:
 class GatherRows(IndexMapOp):
     """`output[a, m, c] = table[a, positions[a, m], c]`."""
 
+    def linear_in(self, inputs: Variables) -> Sequence[Sequence[int]]:
+        return [(0,)]
+
     def infer_dtypes(self, table: DType, positions: DType) -> Sequence[DType]:
         require_dtype(positions, (int32,), "the positions' dtype")
         return [table]

@@ -114,6 +114,10 @@ class Reduce(ReductionOp):
 class Sum(Reduce):
     combine, ufunc = ADD, np.add
     wide_range_inputs = (0,)
+    sums_axes = True
+
+    def linear_in(self, inputs: Variables) -> Sequence[Sequence[int]]:
+        return [(0,)]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         return [broadcast_to(self.restore(cotangents[0], inputs[0]), inputs[0].shape)]

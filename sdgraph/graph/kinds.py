@@ -110,6 +110,9 @@ class IndexMapOp(InlineOp):
     def element(self, code: Code, inputs: Sequence[Value], output: ArrayType, index: Index) -> Expr:
         return inputs[0].at(code, self.source(index, inputs[0].shape, output.shape))
 
+    def linear_in(self, inputs: Variables) -> Sequence[Sequence[int]]:
+        return [range(len(inputs))]
+
     def is_view(self, inputs: Variables) -> bool:
         return True
 
@@ -130,6 +133,9 @@ class CheckOp(ElementwiseOp):
 
     def expression(self, x: str, condition: str) -> str:
         return x
+
+    def linear_in(self, inputs: Variables) -> Sequence[Sequence[int]]:
+        return [(0,)]
 
     def reference(self, x: Array, condition: Array) -> Sequence[Array]:
         return np.broadcast_arrays(x, condition)[:1]

@@ -74,6 +74,10 @@ class Op:
     #: The positions of the inputs whose ordinary values can take the result or its derivative out
     #: of float16's range. Mixed precision keeps such a result in float32.
     wide_range_inputs: ClassVar[tuple[int, ...]] = ()
+    #: Whether its output is its first input over its second.
+    divides: ClassVar[bool] = False
+    #: Whether it adds up the elements along each axis that its output lacks.
+    sums_axes: ClassVar[bool] = False
     #: Whether it is one of the library's own. See `builtin_op`.
     is_builtin: ClassVar[bool] = False
     #: A promise that `expand` and `gradient` never call `sd.grad`. Without it, an input that is
@@ -275,6 +279,20 @@ class Op:
     def has_kernel(self, inputs: Variables) -> bool:
         """Whether it runs on a device as it is, for these inputs. If not, it is expanded."""
         return self.defines("shader")
+
+    def linear_in(self, inputs: Variables) -> Sequence[Sequence[int]]:
+        """The groups of input positions in which it is linear while the other inputs stay fixed.
+
+        For `a + b` that is `[(0, 1)]`, and for `a * b` it is `[(0,), (1,)]`.
+        """
+        return ()
+
+    def batch_weight(self, inputs: Variables) -> Variable | None:
+        """If its one output is a mean over a batch, the scalar that a trainer weighs that by.
+
+        None leaves it to be worked out, as it can be from an expansion that divides two sums.
+        """
+        return None
 
     def simplify(self, inputs: Variables, output: Variable) -> Variable | None:
         """An input, or a cheaper variable, with exactly the value of the only output; or None."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from sdgraph.base.dims import Dim
 from sdgraph.base.errors import ConfigError, FormatError, UnknownNameError
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
@@ -22,7 +23,7 @@ from sdgraph.serialization.sdg.files import load_checkpoint, save_checkpoint
 from sdgraph.train.annex import Annex
 from sdgraph.train.loop.step_log import Journal, Place
 from sdgraph.train.step.parameter_groups import Group
-from sdgraph.train.step.stepper import TrainerConfig
+from sdgraph.train.step.stepper import BatchWeight, TrainerConfig
 from sdgraph.train.step.updates import EMPTY_UPDATES
 
 _Series = tuple[tuple[str, tuple[float, ...]], ...]
@@ -43,6 +44,7 @@ class Document(Config):
     source: str
     position: int
     sums: _Series
+    weight: str | Dim | float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,6 +74,7 @@ class Document(Config):
 def write(
     path: PathLike,
     loss: Variable,
+    weight: BatchWeight,
     groups: Sequence[Group],
     config: TrainerConfig,
     annex: Annex,
@@ -83,6 +86,7 @@ def write(
         place = journal.place
         properties = {
             "loss": loss.name,
+            "weight": weight.name if isinstance(weight, Variable) else weight,
             "scope": annex.scope,
             "groups": [([x.name for x in some], optimizer) for some, optimizer in groups],
             **config.fields(),

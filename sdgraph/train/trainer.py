@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any, Self, TypeVar, overload
 
 from sdgraph.base.device_info import DeviceInfo
+from sdgraph.base.dims import Dim
 from sdgraph.base.errors import ConfigError, FeedError, GradientError, GraphError
 from sdgraph.base.interrupts import Uninterrupted
 from sdgraph.compiler.plan import Plan
@@ -22,14 +25,23 @@ from sdgraph.train import checkpoint
 from sdgraph.train.annex import Annex
 from sdgraph.train.distributed.ranks import Ranks
 from sdgraph.train.loop import inference
-from sdgraph.train.loop.data import Arrays, Data, Rows, Stream, as_source, require_count
+from sdgraph.train.loop.data import (
+    Arrays,
+    Data,
+    Inputs,
+    Order,
+    Rows,
+    Stream,
+    as_source,
+    require_count,
+)
 from sdgraph.train.loop.fitting import Fitting
 from sdgraph.train.loop.history import History
 from sdgraph.train.loop.listeners import Listener, as_listeners
 from sdgraph.train.loop.metric_sums import Measures, Metrics
 from sdgraph.train.loop.step_log import Journal
 from sdgraph.train.step.parameter_groups import Group, parameter_groups
-from sdgraph.train.step.stepper import Stepper, TrainerConfig, depends_on
+from sdgraph.train.step.stepper import BatchWeight, Stepper, TrainerConfig, depends_on
 
 #: The sets of metrics, and of outputs, whose executors a trainer keeps.
 _KEPT = 8
@@ -47,6 +59,8 @@ class Trainer:
         accumulate: updates in every nth step, by the gradient of the n batches together.
         precision: `"float16"` stores activations in half precision, and scales the loss.
         comm: an mpi4py communicator, whose ranks each take a share of every batch.
+        weight: what a batch counts for when batches are joined: a scalar variable, a symbolic dim,
+            or a number for all alike. By default, what the loss divides by, or else its rows.
     """
 
     def __init__(
@@ -60,26 +74,29 @@ class Trainer:
         accumulate: int = 1,
         precision: str = "float32",
         comm: Any = None,
+        weight: BatchWeight = None,
     ) -> None:
         ranks = Ranks(comm)
         with ranks.all_or_none(), transaction("Trainer"):
             _require_scalar(loss)
+            _require_weight(weight)
             config = TrainerConfig(clip_norm, accumulate, precision)  # type: ignore[arg-type]
             groups = parameter_groups(loss.graph, optimizer, parameters)
-            self._build(loss, groups, config, Annex(loss.graph), ranks, device)
+            self._build(loss, weight, groups, config, Annex(loss.graph), ranks, device)
 
     def _build(
         self,
         loss: Variable,
+        weight: BatchWeight,
         groups: Sequence[Group],
         config: TrainerConfig,
         annex: Annex,
         ranks: Ranks,
         device: Any,
     ) -> None:
-        self.loss, self.graph, self._device = loss, loss.graph, device
+        self.loss, self.graph, self._weight, self._device = loss, loss.graph, weight, device
         self._groups, self._config, self._annex, self._ranks = groups, config, annex, ranks
-        self._stepper = Stepper(annex, loss, groups, config, ranks, device)
+        self._stepper = Stepper(annex, loss, weight, groups, config, ranks, device)
         ranks.start(self.graph, (config, groups))
         self._journal = Journal(self.graph, self._stepper, ranks)
         self._measures: dict[Hashable, Measures] = {}
@@ -159,16 +176,19 @@ class Trainer:
         listeners: Iterable[Listener] = (),
         shuffle: bool = True,
         progress: bool | None = None,
+        inputs: Inputs = None,
     ) -> History:
         """Finish `epochs` more epochs, an interrupted one first, and return their results.
 
         Args:
-            data: a dict of arrays, which is shuffled and cut into batches; or an iterable of feeds,
-                which are taken as they come.
+            data: a dict or a tuple of arrays, which is shuffled and cut into batches; or an
+                iterable of batches, which are taken as they come.
             validation: data to evaluate after each epoch, as `"val_loss"` and so on.
             metrics: scalar variables by name.
             progress: None shows a bar in a terminal or a notebook. True also gives logs a line
                 for each epoch.
+            inputs: the placeholders, or their names, in the order of a tuple's or a list's items.
+                By default, `graph.placeholders`. If it is given, a dict's other keys are ignored.
         """
         with self._ranks.all_or_none():
             if self._fitting is not None:
@@ -179,8 +199,12 @@ class Trainer:
                     f"a generator is exhausted after one epoch, so it cannot give {epochs}; use a "
                     "list, or an object whose __iter__ starts again"
                 )
-            source = as_source(data, self._stepper.rows, batch_size, shuffle)
-            conclude, validated = self._validator(validation, measures, batch_size)
+            order, rows = Order(self.graph, inputs), self._stepper.rows
+            source = as_source(data, order, rows, batch_size, shuffle)
+            held_out = (
+                None if validation is None else as_source(validation, order, rows, batch_size)
+            )
+            conclude, validated = self._validator(held_out, measures)
             listeners = as_listeners(listeners, [*measures.names, *validated])
             self._fitting = Fitting(
                 self, self._journal, self._ranks, source, measures, conclude, listeners, progress
@@ -196,21 +220,28 @@ class Trainer:
             self._fitting.stopping = True
 
     def evaluate(
-        self, data: Data, metrics: Metrics | None = None, *, batch_size: int = 256
+        self,
+        data: Data,
+        metrics: Metrics | None = None,
+        *,
+        batch_size: int = 256,
+        inputs: Inputs = None,
     ) -> dict[str, float]:
-        """The loss and the metrics over all the data, outside training mode."""
+        """The loss and the metrics over all the data, outside training mode. See `fit`."""
         with self._ranks.all_or_none():
-            source = as_source(data, self._stepper.rows, batch_size)
+            source = as_source(data, Order(self.graph, inputs), self._stepper.rows, batch_size)
             self._share_states()
             return self._evaluate(source, self._measures_of(metrics))
 
-    def predict(self, outputs: Any, data: Data, *, batch_size: int = 256) -> Any:
+    def predict(
+        self, outputs: Any, data: Data, *, batch_size: int = 256, inputs: Inputs = None
+    ) -> Any:
         """A variable, or a list or dict of them, for all rows in order, outside training mode."""
         structure = Structure(outputs, "outputs")
         executor = self._executor(structure.variables)
         rows = Rows(structure.variables)
         inference.require_rows(structure.variables, rows)
-        source = as_source(data, rows, batch_size)
+        source = as_source(data, Order(self.graph, inputs), rows, batch_size)
         self._journal.catch_up()
         return inference.predict(executor, structure, source)
 
@@ -222,7 +253,13 @@ class Trainer:
         """
         if self.rank == 0:
             checkpoint.write(
-                path, self.loss, self._groups, self._config, self._annex, self._journal
+                path,
+                self.loss,
+                self._weight,
+                self._groups,
+                self._config,
+                self._annex,
+                self._journal,
             )
 
     @classmethod
@@ -234,17 +271,17 @@ class Trainer:
             graph, document = checkpoint.read(path)
             annex = Annex(graph, document.scope)
             groups = [Group([graph[name] for name in names], its) for names, its in document.groups]
-            trainer._build(graph[document.loss], groups, document.config, annex, ranks, device)
+            weight = graph[document.weight] if isinstance(document.weight, str) else document.weight
+            trainer._build(
+                graph[document.loss], weight, groups, document.config, annex, ranks, device
+            )
             document.restore(annex, trainer._journal)
         return trainer
 
     def _validator(
-        self, validation: Data | None, measures: Measures, batch_size: int
+        self, source: Arrays | Stream | None, measures: Measures
     ) -> tuple[Callable[[], dict[str, float]], list[str]]:
         """What follows an epoch's last step, and the names of the values that it gives."""
-        source = (
-            None if validation is None else as_source(validation, self._stepper.rows, batch_size)
-        )
         norm = [self.gradient_norm]  # validation has no gradient
         kept = self._measures_of(
             {k: x for k, x in measures.metrics.items() if not depends_on(x, norm)}
@@ -302,6 +339,20 @@ def _kept(
     if len(cache) > _KEPT:
         drop(cache.pop(next(iter(cache))))
     return cache[key]
+
+
+def _require_weight(weight: object) -> None:
+    if isinstance(weight, Variable):
+        valid = not weight.shape
+    else:
+        valid = isinstance(weight, Dim | None) or (
+            isinstance(weight, Real) and 0 < float(weight) < math.inf
+        )
+    if not valid:
+        raise ConfigError(
+            "weight must be what a whole batch counts for: a scalar variable like sd.sum(mask), "
+            f"a symbolic dim like x.shape[0], or a number above 0; got {weight!r:.80}"
+        )
 
 
 def _require_scalar(loss: object) -> None:

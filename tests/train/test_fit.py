@@ -102,8 +102,9 @@ def test_a_feed_without_rows_goes_whole_to_every_batch():
         ({**DATA, "x": [[1], [1, 2]]}, "rectangular"),
         ([], "empty"),
         (iter(()), "exhausted"),
-        ((DATA["x"], DATA["y"]), "yields ndarray"),
-        (DATA["x"], "dict of arrays"),
+        ([DATA["x"], DATA["y"]], "yields ndarray"),
+        (DATA["x"], "'y'"),
+        ("data.csv", "dict of arrays"),
     ],
 )
 def test_bad_data_is_refused(data, message):

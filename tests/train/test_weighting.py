@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose
 import sdgraph as sd
 from tests.train.networks import make_data, make_trainer, rows_of, tanh_network, weights
 
+pytestmark = pytest.mark.filterwarnings("error:the loss")
+
 DATA = make_data()
 DATA["y"][[*range(8), 9, 30, 31]] = -100
 
@@ -15,7 +17,33 @@ def each(g):
     return sd.losses.cross_entropy(g["logits"], g["y"], reduction="none")
 
 
+def mask(g):
+    return sd.astype(g["y"] >= 0, "float32")
+
+
+def squares(g):
+    return sd.sum(g["logits"] ** 2, -1)
+
+
+class MaskedSquares(sd.Op):
+    def expand(self, x, mask):
+        return [sd.sum(x * x * mask) / sd.sum(mask)]
+
+
 LOSSES = {
+    "a plain mean": lambda g: sd.mean(g["logits"] ** 2),
+    "a sum over the batch's size": lambda g: sd.sum(squares(g)) / g["x"].shape[0],
+    "two plain means": lambda g: sd.mean(squares(g)) - sd.losses.l1_loss(g["x"], -g["x"]) / 3,
+    "stacked means": lambda g: sd.mean(sd.stack([sd.mean(squares(g)), sd.mean(g["x"])])),
+    "a mean of each column's": lambda g: sd.mean(sd.mean(g["logits"] ** 2, 0) * [1, 2, 3]),
+    "two heads": lambda g: g["loss"] + 0.3 * sd.losses.cross_entropy(2 * g["logits"], g["y"]),
+    "two means": lambda g: sd.mean(squares(g) * mask(g)) / sd.mean(mask(g)),
+    "a normalised mask": lambda g: sd.sum(squares(g) * (mask(g) / sd.sum(mask(g)))),
+    "a mask of mean 1": lambda g: sd.mean(squares(g) * (mask(g) / sd.mean(mask(g)))),
+    "a dot product": lambda g: squares(g) @ mask(g) / sd.sum(mask(g)),
+    "a custom op": lambda g: MaskedSquares()(g["logits"][:, 0], mask(g)),
+    "declared": lambda g: 2 * sd.weighted_mean(g["logits"] ** 2, mask(g)[:, None]) + 1,
+    "the model's own mask": lambda g: sd.sum(each(g)) / sd.sum(squares(g) * mask(g) > 0),
     "padding": lambda g: g["loss"],
     "class weights": lambda g: sd.losses.cross_entropy(g["logits"], g["y"], [1.0, 5.0, 0.25]),
     "with a penalty": lambda g: g["loss"] / 2 + 0.1 * sd.sum(g["head/weight"] ** 2),
@@ -51,14 +79,145 @@ def test_accumulated_batches_equal_one_large_batch(name, device):
     assert_allclose(weights(pieces), weights(whole), atol=1e-6)
 
 
-def test_a_quotient_that_is_no_mean_counts_for_its_rows():
+NO_MEANS = {
+    "a learnt divisor": lambda g: sd.sum(g["x"] ** 2) / sd.sum(squares(g)),
+    "a root": lambda g: sd.sqrt(sd.mean(squares(g))),
+    "a maximum": lambda g: sd.max(squares(g)),
+    "a product": lambda g: sd.mean(squares(g)) * sd.mean(g["x"]),
+    "unlike terms": lambda g: g["loss"] + sd.mean(squares(g)),
+    "a reciprocal": lambda g: sd.sum(squares(g) * mask(g) * (1 / sd.sum(mask(g)))),
+    "each column's quotient": lambda g: sd.mean(
+        sd.sum(g["logits"] ** 2, 0) / sd.sum(g["x"][:, :3] ** 2, 0)
+    ),
+}
+HALVES = [rows_of(DATA, 0, 10), rows_of(DATA, 10, 40)]
+
+
+@pytest.mark.parametrize("name", NO_MEANS)
+def test_a_loss_that_is_no_mean_counts_for_its_rows_and_warns_once(name):
+    trainer = sd.Trainer(NO_MEANS[name](tanh_network()), sd.optim.SGD(), device="numpy")
+    trainer.step(DATA)  # none of these joins batches
+    trainer.step(HALVES[0])
+    trainer.evaluate(DATA)
+    trainer.fit([DATA], epochs=2)
+    with pytest.warns(UserWarning, match="weight=") as caught:
+        found = trainer.evaluate(HALVES)["loss"]
+    assert [warning.filename for warning in caught] == [__file__]
+    losses = [sd.run(trainer.loss, feeds, device="numpy") for feeds in HALVES]
+    assert found == pytest.approx(np.average(losses, weights=[1, 3]))
+    trainer.fit(HALVES)
+
+
+@pytest.mark.parametrize("name", ["a root", "unlike terms"])
+def test_epochs_and_accumulated_steps_warn_too(name):
+    loss = NO_MEANS[name](tanh_network())
+    with pytest.warns(UserWarning, match="weight="):
+        sd.Trainer(loss, sd.optim.SGD(), device="numpy").fit(HALVES)
+    trainer = sd.Trainer(loss, sd.optim.SGD(), device="numpy", accumulate=2)
+    trainer.step(HALVES[0])
+    with pytest.warns(UserWarning, match="weight="):
+        trainer.step(HALVES[1])
+
+
+def test_unlike_terms_are_right_where_nothing_is_skipped():
+    loss, data = NO_MEANS["unlike terms"](tanh_network()), make_data()
+    found = sd.Trainer(loss, sd.optim.SGD(), device="numpy").evaluate(data, batch_size=7)
+    assert found["loss"] == pytest.approx(sd.run(loss, data, device="numpy"))
+
+
+def test_a_floor_that_changes_the_divisor_warns_and_its_batch_still_trains():
     g = tanh_network()
-    trainer = sd.Trainer(
-        sd.sum(g["x"] ** 2) / sd.sum(g["logits"] ** 2), sd.optim.SGD(), device="numpy"
-    )
-    batches = [rows_of(DATA, 0, 10), rows_of(DATA, 10, 40)]
-    losses = [sd.run(trainer.loss, feeds, device="numpy") for feeds in batches]
-    assert trainer.evaluate(batches)["loss"] == pytest.approx(np.average(losses, weights=[1, 3]))
+    loss = sd.sum(squares(g)) / sd.maximum(sd.sum(mask(g)), 1)
+    trainer = sd.Trainer(loss, sd.optim.SGD(), device="numpy")
+    trainer.evaluate(HALVES)
+    with pytest.warns(UserWarning, match="weight="):
+        trainer.evaluate(DATA, batch_size=7)
+    before = weights(trainer)
+    trainer.step(rows_of(DATA, 0, 8))
+    assert (weights(trainer) != before).any()
+
+
+def test_a_sum_and_a_metric_that_is_no_mean_count_for_their_rows_in_silence():
+    g = tanh_network()
+    total, most = sd.sum(squares(g)) + sd.sum(g["head/bias"] ** 2), sd.max(squares(g))
+    found = sd.Trainer(total, sd.optim.SGD(), device="numpy").evaluate(HALVES, {"most": most})
+    values = [sd.run([total, most], feeds, device="numpy") for feeds in HALVES]
+    assert list(found.values()) == pytest.approx(np.average(values, 0, [1, 3]))
+
+
+@pytest.mark.parametrize("batch", ["batch", None, 2])
+def test_a_quotient_of_two_means_counts_for_its_mask(g, batch):
+    losses, kept = g.placeholder("l", (batch,)), g.placeholder("m", (batch,))
+    loss = sd.mean(losses * g.parameter("w", value=1.0) * kept) / sd.mean(kept)
+    trainer = sd.Trainer(loss, sd.optim.SGD(), device="numpy")
+    found = trainer.evaluate({"l": [1, 1, 9, 9], "m": [1, 1, 1, 0]}, batch_size=2)
+    assert found["loss"] == pytest.approx(11 / 3)
+
+
+def test_a_mean_over_other_rows_than_the_batch_counts_for_those(g):
+    graphs, edges = g.placeholder("graphs", ("batch",)), g.placeholder("edges", ("edges",))
+    loss = sd.mean(graphs * g.parameter("w", ()))
+    batches = [{"graphs": [0], "edges": [1, 1, 1]}, {"graphs": [0], "edges": [5]}]
+    found = sd.Trainer(loss, sd.optim.SGD(), device="numpy").evaluate(batches, {"e": edges.mean()})
+    assert found["e"] == 2
+
+
+def test_a_weighted_mean_counts_for_weights_that_are_learnt():
+    g = tanh_network()
+    loss = sd.weighted_mean(g["x"][:, 0] ** 2, squares(g))
+    found = sd.Trainer(loss, sd.optim.SGD(), device="numpy").evaluate(DATA, batch_size=7)
+    assert found["loss"] == pytest.approx(sd.run(loss, DATA, device="numpy"))
+
+
+@pytest.mark.parametrize(
+    ("weight", "shares"),
+    [
+        (lambda g: sd.sum(g["y"] >= 0), [1, 28]),
+        (lambda g: g["x"].shape[0] + 2, [12, 32]),
+        (lambda g: 1, [1, 1]),
+    ],
+    ids=["a variable", "a dim", "a number"],
+)
+def test_a_declared_weight_joins_values_and_gradients_and_is_saved(weight, shares, tmp_path):
+    g = tanh_network()
+    loss = NO_MEANS["a root"](g).rename("root")
+    values = [sd.run([loss, sd.grad(loss, g["head/bias"])], x, device="numpy") for x in HALVES]
+    mean, slope = (np.average(some, 0, shares) for some in zip(*values, strict=True))
+    sd.Trainer(loss, sd.optim.SGD(1), accumulate=2, weight=weight(g)).save(tmp_path / "state.sdg")
+    trainer = sd.Trainer.load(tmp_path / "state.sdg", device="numpy")
+    found = trainer.evaluate(HALVES, {"twice": 2 * trainer.loss})
+    assert found == pytest.approx({"loss": mean, "twice": 2 * mean})
+    assert trainer.fit(HALVES)["loss"] == [pytest.approx(mean)]
+    assert_allclose(trainer.graph["head/bias"].value, -slope, atol=1e-6)
+
+
+@pytest.mark.parametrize("device", ["numpy", "wgpu"])
+def test_a_declared_weight_of_zero_excuses_any_loss(device):
+    def trainer():
+        g = tanh_network()
+        count = sd.sum(mask(g))
+        return sd.Trainer(sd.sum(squares(g)) / count, sd.optim.Adam(), weight=count, device=device)
+
+    padded, plain, batches = trainer(), trainer(), [rows_of(DATA, 0, 8), HALVES[1]]
+    assert padded.evaluate(batches) == plain.evaluate(HALVES[1:])
+    assert padded.fit(batches) == plain.fit(HALVES[1:])
+    assert weights(padded).tobytes() == weights(plain).tobytes()
+
+
+def test_a_bad_weight_is_refused():
+    g = tanh_network()
+    for weight in (mask(g), 0, -1.0, np.inf, "y", [1, 2]):
+        with pytest.raises(sd.ConfigError, match="weight must be"):
+            sd.Trainer(g["loss"], sd.optim.SGD(), weight=weight)
+    with pytest.raises(sd.GraphError, match="another graph"):
+        sd.Trainer(g["loss"], sd.optim.SGD(), weight=tanh_network()["loss"])
+    trainer = sd.Trainer(g["loss"], sd.optim.SGD(), weight=-sd.sum(mask(g)), device="numpy")
+    before = weights(trainer)
+    with pytest.raises(sd.Error, match="weight of a batch is negative"):
+        trainer.step(DATA)
+    assert (weights(trainer) == before).all()
+    with pytest.raises(sd.ShapeError, match="times the weights"):
+        sd.weighted_mean(g["head/bias"][:, None], g["head/bias"])
 
 
 @pytest.mark.parametrize("device", ["numpy", "wgpu"])

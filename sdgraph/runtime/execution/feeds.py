@@ -45,6 +45,18 @@ def by_placeholder(graph: Graph, feeds: Feeds | None) -> dict[Variable, Any]:
     return found
 
 
+def as_dense(data: Any) -> Any:
+    """A SciPy sparse matrix or a pandas frame as an array of numbers. Other data stays as it is."""
+    if hasattr(data, "toarray"):
+        return data.toarray()
+    if hasattr(data, "iloc") and data.ndim == 2 and data.shape[1]:
+        # pandas makes an array of objects where bool columns meet numbers.
+        columns = [np.asarray(column) for _, column in data.items()]
+        if all(column.dtype.kind in "biuf" for column in columns):
+            return np.column_stack(columns)
+    return np.asarray(data) if hasattr(data, "iloc") else data
+
+
 class Signature:
     """What a program needs of its feeds.
 
@@ -135,7 +147,7 @@ def _convert(placeholder: Variable, data: Any) -> Array | DeviceArray:
     if isinstance(data, DeviceArray) and data.dtype == placeholder.dtype:
         return data
     try:
-        return to_array(data, placeholder.dtype)
+        return to_array(as_dense(data), placeholder.dtype)
     except DTypeError as error:
         raise FeedError(f"the feed for {placeholder} does not fit: {error}") from None
 

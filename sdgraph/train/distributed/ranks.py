@@ -19,6 +19,7 @@ from sdgraph.base.errors import ConfigError, FeedError, GraphError
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.random_bits import RANK, set_rank
+from sdgraph.runtime.execution.feeds import as_dense
 from sdgraph.train.loop.data import Arrays, Batch, Stream
 from sdgraph.train.loop.metric_sums import Sums
 
@@ -147,5 +148,7 @@ def _fingerprint(source: Arrays | Stream) -> Sequence[object]:
     if isinstance(source, Stream):
         return [source.description]
     rows = np.unique(np.linspace(0, source.length - 1, 8).astype(int))
-    samples = {x.name: np.asarray(column[rows]).tobytes() for x, column in source.columns.items()}
+    samples = {
+        x.name: np.asarray(as_dense(column[rows])).tobytes() for x, column in source.columns.items()
+    }
     return [source.description, source.batch_size, sorted(samples.items())]

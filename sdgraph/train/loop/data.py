@@ -13,13 +13,16 @@ import numpy as np
 
 from sdgraph.base.dims import Size
 from sdgraph.base.errors import ConfigError, FeedError
+from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import needed_variables
 from sdgraph.runtime.device.arrays import DeviceArray
-from sdgraph.runtime.execution.feeds import Feeds, by_placeholder
+from sdgraph.runtime.execution.feeds import Feeds, as_dense, by_placeholder
 
-#: A dict of arrays, or an iterable of feeds.
-Data = Mapping[Any, Any] | Iterable[Feeds]
+#: A dict or a tuple of arrays, or an iterable of batches, each a dict, a tuple or a list.
+Data = Mapping[Any, Any] | Iterable[Any]
+#: Placeholders or their names. None stands for an item that is not fed.
+Inputs = Sequence[Variable | str | None] | Variable | str | None
 #: Keeps the shuffles apart from the initialisers, which draw from the same seed.
 _SHUFFLE_STREAM = 0x5348_5546
 
@@ -33,6 +36,57 @@ def require_count(name: str, value: object, least: int = 1) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ConfigError(f"{name} must be an int of at least {least}, got {value!r}")
     return int(value)
+
+
+class Order:
+    """Which placeholder each item of a batch is for."""
+
+    def __init__(self, graph: Graph, inputs: Inputs) -> None:
+        self._graph, self._given = graph, inputs is not None
+        if isinstance(inputs, Variable | str):
+            inputs = [inputs]
+        if not isinstance(inputs, Sequence | None):
+            raise ConfigError(f"inputs must be a list of placeholders or names, got {inputs!r:.80}")
+        keys = graph.placeholders if inputs is None else inputs
+        self._inputs = [
+            None if key is None else next(iter(by_placeholder(graph, {key: None}))) for key in keys
+        ]
+        fed = [x for x in self._inputs if x is not None]
+        self._fed = set(fed)
+        if len(self._fed) < len(fed):
+            raise ConfigError(f"inputs must name each placeholder only once, got {self._names}")
+
+    @property
+    def _names(self) -> list[str | None]:
+        return [None if x is None else x.name for x in self._inputs]
+
+    def feeds(self, batch: Any) -> Feeds:
+        """The feeds in a dict, a tuple or a list. If there is one input, an array is its feed."""
+        if len(self._inputs) == 1 and _is_array(batch) and not self._is_table(batch):
+            batch = [batch]
+        if hasattr(batch, "items"):
+            items = batch.items()
+            return {k: data for k, data in items if not self._given or self._is_fed(k)}
+        if not isinstance(batch, tuple | list):
+            raise FeedError(
+                f"a batch must be a dict by placeholder or name, or a tuple or a list of the feeds "
+                f"for {self._names}, but the data yields {type(batch).__name__}"
+            )
+        if len(batch) > len(self._inputs) or (self._given and len(batch) < len(self._inputs)):
+            raise FeedError(
+                f"the data has {len(batch)} items, but the inputs are {self._names}; name one for "
+                "each item with inputs=, or put None there to pass over it"
+            )
+        return {x: data for x, data in zip(self._inputs, batch, strict=False) if x is not None}
+
+    def _is_fed(self, key: object) -> bool:
+        return (
+            self._graph[key] if isinstance(key, str) and key in self._graph else key
+        ) in self._fed
+
+    def _is_table(self, batch: Any) -> bool:
+        """Whether it is a frame with a column for the input, and so serves as a dict."""
+        return any(map(self._is_fed, getattr(batch, "columns", ())))
 
 
 class Rows:
@@ -55,7 +109,9 @@ class Rows:
     def count(self, feeds: Feeds | None) -> int:
         """The rows of one batch. Feeds that do not tell are left for the executor to refuse."""
         data = by_placeholder(self.graph, feeds).get(self.placeholder)  # type: ignore[arg-type]
-        shape = _indexable(self.placeholder, data).shape if data is not None else ()
+        if data is not None and not hasattr(data, "shape"):
+            data = _indexable(self.placeholder, data)
+        shape = getattr(data, "shape", ())
         if len(shape) > self.axis and not shape[self.axis]:
             raise FeedError(f"a batch has no rows: the feed for {self.placeholder} is {shape}")
         return int(shape[self.axis]) if len(shape) > self.axis else 1
@@ -72,7 +128,7 @@ class Batch(NamedTuple):
 class Arrays:
     """Arrays with one row for each example. A position is a number of rows."""
 
-    def __init__(self, data: Mapping[Any, Any], rows: Rows, batch_size: int, shuffle: bool) -> None:
+    def __init__(self, data: Feeds, rows: Rows, batch_size: int, shuffle: bool) -> None:
         given = {x: _indexable(x, each) for x, each in by_placeholder(rows.graph, data).items()}
         self._whole = {x: each for x, each in given.items() if _has_no_rows(x, each, rows)}
         self.columns = {
@@ -104,17 +160,17 @@ class Arrays:
             chosen = np.sort(order[start : start + self.batch_size])  # as files are read fastest
             share = np.array_split(chosen, ranks)[rank] if ranks > 1 else chosen
             index = _as_index(share)
-            feeds = {x: column[index] for x, column in self.columns.items()}
+            feeds = {x: as_dense(column[index]) for x, column in self.columns.items()}
             yield Batch(feeds | self._whole, len(share), start + len(chosen))
 
 
 class Stream:
-    """Feeds that are batches already, and this rank's own. A position is a number of batches."""
+    """Data that is in batches already, and this rank's own. A position is a number of batches."""
 
     description = "an iterable of feeds"
 
-    def __init__(self, data: Iterable[Feeds], rows: Rows) -> None:
-        self.data, self._rows = data, rows
+    def __init__(self, data: Iterable[Any], order: Order, rows: Rows) -> None:
+        self.data, self._order, self._rows = data, order, rows
         #: The batches that were taken from it before, if it is an iterator.
         self.taken = 0
 
@@ -129,13 +185,9 @@ class Stream:
         """The batches after a position, which it reaches by reading those before."""
         end = taken = self.taken
         self.taken = 0
-        for end, feeds in enumerate(self.data, taken + 1):
-            if not hasattr(feeds, "items"):
-                raise FeedError(
-                    "the data must be a dict of arrays, or yield dicts by placeholder or name, "
-                    f"but it yields {type(feeds).__name__}"
-                )
+        for end, batch in enumerate(self.data, taken + 1):
             if end > position:
+                feeds = self._order.feeds(batch)
                 yield Batch(feeds, self._rows.count(feeds), end)
         if not end:
             raise FeedError(
@@ -149,23 +201,37 @@ class Stream:
             )
 
 
-def as_source(data: Data, rows: Rows, batch_size: int, shuffle: bool = False) -> Arrays | Stream:
+def as_source(
+    data: Data, order: Order, rows: Rows, batch_size: int, shuffle: bool = False
+) -> Arrays | Stream:
     """Check the data as far as that is possible without reading it."""
     batch_size = require_count("batch_size", batch_size)
-    if isinstance(data, Mapping):
-        return Arrays(data, rows, batch_size, shuffle)
-    iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
-    if not iterable or isinstance(data, np.ndarray | str):
+    if _is_array(data):
+        data = (data,)
+    columns = isinstance(data, tuple) and data and all(map(_is_array, data))
+    if columns or isinstance(data, Mapping):
+        return Arrays(order.feeds(data), rows, batch_size, shuffle)
+    if isinstance(data, str) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise FeedError(
-            "the data must be a dict of arrays by placeholder or name, or an iterable of such "
-            f"dicts, got {type(data).__name__}"
+            "the data must be a dict of arrays by placeholder or name, a tuple of arrays, or an "
+            f"iterable of batches, got {type(data).__name__}"
         )
-    return Stream(data, rows)
+    return Stream(data, order, rows)
+
+
+def _is_array(data: Any) -> bool:
+    """Whether it holds numbers. An array of objects, or a data set with a shape, yields batches."""
+    numeric = hasattr(data, "shape") and getattr(data, "dtype", "O") != "O"
+    return hasattr(data, "iloc") or (numeric and not isinstance(data, Mapping))
 
 
 def _indexable(placeholder: Variable | None, data: Any) -> Any:
-    """What has a shape is left as it is, since it may be a file. pandas would index by label."""
-    if hasattr(data, "shape") and not hasattr(data, "iloc"):
+    """What has a shape is not read, since it may be a file. pandas would index by label."""
+    if hasattr(data, "tocsr"):  # SciPy's other formats give rows slowly, or not at all
+        return data.tocsr()
+    if hasattr(data, "iloc"):
+        return as_dense(data)
+    if hasattr(data, "shape"):
         return data
     try:
         return np.asarray(data)

@@ -2,27 +2,33 @@
 
 Each batch gives sums that can simply be added to other batches', and to other processes'. A metric
 that is a formula of `sd.metrics.total`s is worked out from their sums. Any other is a mean, in
-which a batch counts for what it divides by (see `weighting`), or else for its rows.
+which a batch counts for its weight (see `weighting`).
 """
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import ConfigError, GraphError, ShapeError
+from sdgraph.base.location import user_location
 from sdgraph.base.shapes import static
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import needed_nodes
 from sdgraph.metrics import Total
 from sdgraph.runtime.executor import run
-from sdgraph.train.weighting import divisor_of
+from sdgraph.train.weighting import Weight, Weighting
 
 #: A float64 vector for each name.
 Sums = dict[str, Array]
 Metrics = Mapping[str, Variable]
+#: The entry of the sums that shows whether the loss's weight is right. No metric has this name.
+_EVIDENCE = "\0weight"
+#: How far the ratio of two weights may vary between batches, as a relative variance.
+_TOLERANCE = 1e-6
 
 
 def add_sums(total: Sums, more: Sums) -> None:
@@ -33,13 +39,13 @@ def add_sums(total: Sums, more: Sums) -> None:
 
 
 class _Mean:
-    def __init__(self, metric: Variable) -> None:
-        divisor = divisor_of(metric)
-        self.statistics = [metric] if divisor is None else [metric, divisor]
+    def __init__(self, metric: Variable, weight: Weight) -> None:
+        self.statistics = [metric] if weight.value is None else [metric, weight.value]
+        self._declared = weight.declared
 
     def sums(self, arrays: Sequence[Array], rows: int) -> Array:
         mean, weight = float(arrays[0]), float(arrays[1] if len(arrays) > 1 else rows)
-        of_nothing = not weight and math.isnan(mean)
+        of_nothing = not weight and (self._declared or math.isnan(mean))
         return np.array([0 if of_nothing else mean * weight, weight])
 
     def value(self, sums: Array) -> float:
@@ -69,7 +75,7 @@ class _Formula:
         return float(run(self._result, feeds, device="numpy"))
 
 
-def _measure(metric: Variable) -> _Mean | _Formula:
+def _measure(metric: Variable, weighting: Weighting) -> _Mean | _Formula:
     nodes = needed_nodes([metric])
     totals = [node.outputs[0] for node in nodes if isinstance(node.op, Total)]
     between = needed_nodes([metric], set(totals))
@@ -77,24 +83,66 @@ def _measure(metric: Variable) -> _Mean | _Formula:
         node.op.config.dims() or any(x.node is None and x.kind != "constant" for x in node.inputs)
         for node in between
     )
-    return _Formula(metric, totals) if totals and not reads_batch else _Mean(metric)
+    return (
+        _Formula(metric, totals) if totals and not reads_batch else _Mean(metric, weighting(metric))
+    )
+
+
+class WeightCheck:
+    """Warns, once, when batches have been joined by a weight that may be wrong for the loss."""
+
+    def __init__(self, loss: Variable, weight: Weight, accumulates: bool) -> None:
+        self.loss, self.weight, self._warned = loss, weight, False
+        #: Gradients are accumulated across calls and epochs, so then every batch so far counts.
+        self._all_batches: Sums | None = {} if accumulates else None
+
+    def evidence(self, proportional: Sequence[Array], weight: float) -> Sums:
+        """A batch's terms of the sums from which `judge` finds the variance of each ratio."""
+        if self.weight.known and not proportional:
+            return {}
+        ratios = np.array(proportional, np.float64) / (weight or 1)
+        terms = {_EVIDENCE: np.array([bool(weight), *(abs(weight) * np.r_[1, ratios, ratios**2])])}
+        if self._all_batches is not None:
+            add_sums(self._all_batches, terms)
+        return terms
+
+    def judge(self, sums: Sums) -> None:
+        """Warn if the batches that were added to `sums` leave the weight in doubt."""
+        if not self._warned and any(map(self._in_doubt, (sums, self._all_batches or {}))):
+            self._warned = True
+            warnings.warn_explicit(
+                f"the loss {self.loss.name!r} is not one mean over the batch, so what each batch "
+                "counts for cannot be known. Its value over several batches, and a gradient that "
+                "is accumulated or shared between ranks, may differ from those of one large batch. "
+                "Pass Trainer(..., weight=v), with v the number that a batch counts for, such as "
+                "sd.sum(mask) or x.shape[0]; or write the loss as sd.weighted_mean",
+                UserWarning,
+                *user_location(),
+            )
+
+    def _in_doubt(self, sums: Sums) -> bool:
+        if _EVIDENCE not in sums or sums[_EVIDENCE][0] < 2:
+            return False
+        means, squares = np.split(sums[_EVIDENCE][2:] / sums[_EVIDENCE][1], 2)
+        return not self.weight.known or bool((squares > means**2 * (1 + _TOLERANCE)).any())
 
 
 class Measures:
-    """The loss and some metrics. Making them can add nodes to the graph.
+    """The loss and some metrics. Making them adds nodes to the current tape.
 
     Attributes:
         statistics: the variables to compute for each batch. The first is the loss.
     """
 
-    def __init__(self, loss: Variable, metrics: Metrics) -> None:
-        self.metrics = dict(metrics)
-        self._parts: dict[str, _Mean | _Formula] = {"loss": _Mean(loss)}
+    def __init__(self, check: WeightCheck, metrics: Metrics, weighting: Weighting) -> None:
+        self.metrics, self._check = dict(metrics), check
+        self._parts: dict[str, _Mean | _Formula] = {"loss": _Mean(check.loss, check.weight)}
         for name, metric in metrics.items():
-            _check_metric(name, metric, loss)
-            self._parts[name] = _measure(metric)
+            _check_metric(name, metric, check.loss)
+            self._parts[name] = _measure(metric, weighting)
         self.names = list(self._parts)
         self.statistics = [x for part in self._parts.values() for x in part.statistics]
+        self.statistics += check.weight.proportional
 
     def sums(self, arrays: Sequence[Array], rows: int) -> Sums:
         """What a batch adds, given the values of `statistics`. One with no rows adds zeros."""
@@ -103,14 +151,17 @@ class Measures:
             name: part.sums([next(remaining) for _ in part.statistics], rows)
             for name, part in self._parts.items()
         }
+        sums |= self._check.evidence(list(remaining), sums["loss"][1])
         return sums if rows else {name: np.zeros_like(vector) for name, vector in sums.items()}
 
     def loss(self, sums: Sums) -> float | None:
         """The loss alone, if anything has been added to `sums`."""
+        self._check.judge(sums)
         return self._parts["loss"].value(sums["loss"]) if sums else None
 
     def values(self, sums: Sums) -> dict[str, float]:
         """The loss and the metrics, over all that was added to `sums`."""
+        self._check.judge(sums)
         return {name: part.value(sums[name]) for name, part in self._parts.items() if name in sums}
 
 

@@ -6,6 +6,7 @@ the epoch, so the record never includes a step that the device refused.
 Another thread may save at any time, so the record changes only under the graph's lock.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,7 +46,7 @@ class Backlog:
         """Enter a run."""
         self.runs.append(Pending(batch.rows, batch.end, results))
         held = [*batch.feeds.values(), *results]
-        self._bytes += sum(4 * size for x in held if isinstance(size := getattr(x, "size", 0), int))
+        self._bytes += sum(4 * math.prod(getattr(x, "shape", ())) for x in held)
         return self.runs[-1]
 
     @property

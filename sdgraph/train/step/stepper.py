@@ -8,7 +8,8 @@ import numpy as np
 
 from sdgraph import ops
 from sdgraph.autodiff import grad
-from sdgraph.base.dtypes import Array, accumulator, bool_
+from sdgraph.base.dims import Dim
+from sdgraph.base.dtypes import Array, accumulator, bool_, float32, promote
 from sdgraph.base.errors import GradientError
 from sdgraph.base.shapes import static
 from sdgraph.graph.building import reason_of
@@ -16,18 +17,22 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.operands import as_variable, cast
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import needed_variables
+from sdgraph.ops.checks import Check, CheckConfig
 from sdgraph.runtime.execution.feeds import Feeds
 from sdgraph.runtime.executor import Executor
 from sdgraph.train.annex import Annex
 from sdgraph.train.distributed.all_reduce import Exchange
 from sdgraph.train.distributed.ranks import Ranks
 from sdgraph.train.loop.data import Rows
-from sdgraph.train.loop.metric_sums import Measures, Metrics
+from sdgraph.train.loop.metric_sums import Measures, Metrics, WeightCheck
 from sdgraph.train.step.loss_scale import LossScale
 from sdgraph.train.step.mixed_precision import HalfPrecision
 from sdgraph.train.step.parameter_groups import Group
 from sdgraph.train.step.updates import Descent, require_finite
-from sdgraph.train.weighting import divisor_of
+from sdgraph.train.weighting import Weighting
+
+#: What a user says that a batch counts for.
+BatchWeight = Variable | Dim | float | None
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,7 @@ class Stepper:
         self,
         annex: Annex,
         loss: Variable,
+        declared: BatchWeight,
         groups: Sequence[Group],
         config: TrainerConfig,
         ranks: Ranks,
@@ -71,17 +77,20 @@ class Stepper:
     ) -> None:
         self._annex, self._config, self._device = annex, config, device
         self._runs: dict[tuple[Measures, bool], _Runs] = {}
-        self._declared_loss, self.rows, self.steps = loss, Rows([loss]), 0
+        self.rows, self.steps = Rows([loss]), 0
         with annex.building():
-            weight = divisor_of(loss)
-            if weight is None:
-                weight = as_variable(self.rows.size, loss.graph)
+            self._weighting = Weighting(loss, self.rows, _checked_weight(declared, loss))
+            found = self._weighting(loss)
+            self._check = WeightCheck(loss, found, config.accumulate > 1)
+            weight = as_variable(self.rows.size if found.value is None else found.value, loss.graph)
             self._half = HalfPrecision(loss) if config.precision == "float16" else None
+            weight = self._half(weight) if self._half else weight
             scale = LossScale(annex) if self._half else None
             loss = cast(self._half(loss) if self._half else loss, accumulator(loss.dtype))
             gradients = _gradients(loss, [x for group in groups for x in group.parameters], scale)
             self._exchange = Exchange(annex, gradients, weight, ranks) if ranks.size > 1 else None
-            loss = ops.where((weight == 0) & ops.isnan(loss), 0, loss)  # a mean of nothing
+            of_nothing = weight == 0 if found.declared else (weight == 0) & ops.isnan(loss)
+            loss = ops.where(of_nothing, 0, loss)
             self._loss, loss_failed = require_finite(loss, "the loss"), ~ops.isfinite(loss)
             if self._exchange:  # the run after the exchange is reached only with a finite loss
                 gradients, weight = self._exchange.gradients, self._exchange.weight
@@ -105,7 +114,7 @@ class Stepper:
     def measures(self, metrics: Metrics) -> Measures:
         """The loss and these metrics."""
         with self._annex.building():
-            return Measures(self._declared_loss, metrics)
+            return Measures(self._check, metrics, self._weighting)
 
     def executor(self, measures: Measures) -> Executor:
         """What computes the gradients in a step that changes the parameters."""
@@ -158,6 +167,15 @@ class Stepper:
 def depends_on(variable: Variable, sources: Sequence[Variable]) -> bool:
     """Whether `variable` is one of `sources`, or is computed from one."""
     return not needed_variables([variable]).isdisjoint(sources)
+
+
+def _checked_weight(declared: BatchWeight, loss: Variable) -> Variable | None:
+    if declared is None:
+        return None
+    weight = as_variable(declared, loss.graph)
+    weight = cast(weight, promote(weight.dtype, float32))
+    check = Check(CheckConfig("the weight of a batch is negative, NaN or infinite"))
+    return check.single(weight, ops.isfinite(weight) & (weight >= 0))
 
 
 def _zeros(x: Variable) -> Array:

@@ -68,6 +68,17 @@ MASKED = np.float32([[1, -np.inf, 2], [-np.inf, 0, -np.inf]])
 
 RECORDS = [
     Record(
+        sd.weighted_mean,
+        lambda x, w: np.average(np.nan_to_num(x), weights=np.broadcast_to(w, x.shape)),
+        [
+            Case(floats(3, 5), chances(3, 5)),
+            Case(floats(3, 5), chances(3, 1)),
+            Case(ints(4), np.array([True, False, True, True])),
+            Case(floats(3), np.float32([0, 2, 1])),
+            Case(np.float32([1, np.nan, 4]), np.float32([1, 0, 2])).values_only(),
+        ],
+    ),
+    Record(
         losses.mse_loss,
         reduced(lambda x, y: (x - y) ** 2),
         [
