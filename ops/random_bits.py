@@ -18,10 +18,10 @@ from sdgraph.base.shapes import ArrayType, Shape, require_shape, static
 from sdgraph.graph.building import transaction
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
-from sdgraph.graph.kinds import ElementwiseOp, InlineOp
+from sdgraph.graph.kinds import ElementwiseOp, InlineOp, IterationOp
 from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import cast, graph_of
-from sdgraph.graph.tape import recording_of, top_level
+from sdgraph.graph.tape import draw_stream, top_level
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index, flatten, setting
@@ -108,22 +108,24 @@ class RandomBits(Op):
 
     def expand(self) -> Variables:
         graph = graph_of()
-        config = StreamConfig(self.config.shape, recording_of(graph).draw_stream())
+        config = StreamConfig(self.config.shape, draw_stream(graph))
         return [StreamBits(config).single(run_key(graph))]
 
 
 @builtin_op("random_key")
-class RunKey(Op):
+class RunKey(IterationOp):
     """The key of this run, on this rank, in this iteration of the loops around it.
 
     It is an op of its own because only the compiler knows the loop indices, and a gradient expands
     the random ops long before that.
     """
 
-    def expand(self) -> Variables:
+    arity = 0
+
+    def expand(self, *loop_indices: Variable) -> Variables:
         graph = graph_of()
         key = graph.literal(np.uint64(graph.seed).view(int64), int64)
-        for part in (*_states(graph), *recording_of(graph).loop_indices):
+        for part in (*_states(graph), *loop_indices):
             key = Threefry().single(key, cast(part, int64))
         return [key]
 

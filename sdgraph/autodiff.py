@@ -7,7 +7,6 @@ The nodes that it adds are shared, so asking for a gradient again adds nothing.
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 from sdgraph.base.errors import GradientError, ShapeError
 from sdgraph.base.shapes import broadcast_shapes
@@ -17,15 +16,15 @@ from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Gradients, Variables
 from sdgraph.graph.operands import as_variables, cast, graph_of, is_scalar, literal_of
 from sdgraph.graph.protocols import array_functions
-from sdgraph.graph.tape import recording, recording_of
+from sdgraph.graph.tape import differentiating, mode_of, on_behalf_of, on_tape
 from sdgraph.graph.variable import Node, Operand, Variable
-from sdgraph.graph.walk import Structure, needed_nodes, require_own_uses
+from sdgraph.graph.walk import Packed, Structure, needed_nodes, require_own_uses
 
 
 @builder
 def grad(
-    y: Variable, wrt: Any, *, cotangent: "Operand | None" = None, allow_unused: bool = False
-) -> Any:
+    y: Variable, wrt: Packed, *, cotangent: "Operand | None" = None, allow_unused: bool = False
+) -> Packed:
     """The gradient of `y`, as ordinary variables of the same graph.
 
     Args:
@@ -42,21 +41,26 @@ def grad(
         if variable.dtype.kind != "f":
             raise GradientError(f"only floats have gradients, but {variable} is not one")
 
-    nodes = needed_nodes([y], recording_of(graph).arguments)
+    mode = mode_of(graph)
+    nodes = needed_nodes([y], mode.arguments)
     require_own_uses(inputs, nodes)
-    with recording(graph, phase="backward") as tape:
+    given = [y, cotangent] if isinstance(cotangent, Variable) else [y]
+    with differentiating(mode.tape.for_users_of(given)) as tape:
         before = len(tape.nodes)
         found = backpropagate([(y, _seed(y, cotangent))], inputs, nodes)
-        unused = [x.name for x in inputs if x not in found]
+        unused = [x for x in dict.fromkeys(inputs) if x not in found]
         if unused and not allow_unused:
+            names = ", ".join(repr(x.name) for x in unused)
             raise GradientError(
-                f"no gradient of {y.name!r} reaches {', '.join(map(repr, unused))}: there is no "
-                "path, or only one through stop_gradient or integers; allow_unused=True gives zeros"
+                f"no gradient of {y.name!r} reaches {names}: there is no path, or only one through "
+                "stop_gradient or integers; allow_unused=True gives zeros",
+                unused=unused,
             )
         results = [_result(found[x] if x in found else zeros_like(x), y, x) for x in inputs]
         added = list(itertools.islice(reversed(tape.nodes), len(tape.nodes) - before))
         _discard_unused(added, results)
-    return structure.pack(results)
+    packed: Packed = structure.pack(results)
+    return packed
 
 
 def backpropagate(
@@ -138,10 +142,10 @@ def _pull_back(
     node: Node, totals: Mapping[Variable, Variable], active: set[Variable]
 ) -> list[tuple[Variable, Variable]]:
     """The cotangents that one node passes to its active inputs."""
-    op = node.op
+    op, graph, tape = node.op, node.outputs[0].graph, node.outputs[0].tape
     if op.defines("expand") and not op.defines("gradient"):
-        # On the node's own tape: inside a loop, its random pieces would draw other numbers.
-        with recording(node.outputs[0].graph, tape=node.outputs[0].tape):
+        # Beside the node: inside a loop that it is not in, random pieces would draw other numbers.
+        with on_tape(mode_of(graph).tape.owner if tape.lasting else tape):
             pieces = expand_node(node, node.inputs)
         found = pull_through(lambda *_: pieces, node.inputs, [totals.get(y) for y in node.outputs])
         return [
@@ -149,8 +153,7 @@ def _pull_back(
         ]
 
     cotangents = [totals[y] if y in totals else zeros_like(y) for y in node.outputs]
-    graph = node.outputs[0].graph
-    with recording(graph, expanding=node):
+    with on_behalf_of(node):
         with independent(graph, op, node.inputs, node.outputs, cotangents) as arguments:
             results: Gradients = op.gradient(*arguments)
         if not isinstance(results, list | tuple) or len(results) != len(node.inputs):

@@ -8,7 +8,7 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
-from sdgraph.graph.walk import Structure
+from sdgraph.graph.walk import Packed, Structure
 from sdgraph.ops.control.forms import Form
 from sdgraph.ops.control.loop import add_loop
 from sdgraph.ops.control.marking import Distinct
@@ -35,7 +35,7 @@ def jvp(y: Variable, wrt: Any, tangent: Any, *, allow_unused: bool = False) -> V
 
 
 @builder
-def jacobian(y: Variable, wrt: Any, *, allow_unused: bool = False) -> Any:
+def jacobian(y: Variable, wrt: Packed, *, allow_unused: bool = False) -> Packed:
     """The derivative of each element of `y` by each of `x`, of shape `y.shape + x.shape`.
 
     `wrt` is a variable `x`, or a list or dict of them, and the result has its form. It is a loop
@@ -48,7 +48,8 @@ def jacobian(y: Variable, wrt: Any, *, allow_unused: bool = False) -> Any:
         return [], grad(y, structure.variables, cotangent=unit, allow_unused=allow_unused)
 
     rows = add_loop(graph, row, [], [iota(graph, y.size)], steps=y.size, indexed=False)[1]
-    return structure.pack([reshape(stack, y.shape + stack.shape[1:]) for stack in rows])
+    blocks: Packed = structure.pack([reshape(stack, y.shape + stack.shape[1:]) for stack in rows])
+    return blocks
 
 
 @builder

@@ -25,7 +25,6 @@ from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import cast
 from sdgraph.graph.protocols import array_functions
 from sdgraph.graph.subgraph import Subgraph, trace
-from sdgraph.graph.tape import recording_of
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.creation import iota
 from sdgraph.ops.indexing.gather_scatter import GatherRows
@@ -150,11 +149,11 @@ def add_loop(
     count = len(carried)
 
     def body(*inputs: Variable) -> Variables:
-        recording_of(graph).tape.redraws = indexed
         new, rows = step(inputs[:count], inputs[count:])
         return [*new, *rows]
 
-    traced = trace(graph, body, [*carried, *(ArrayType(x.shape[1:], x.dtype) for x in scanned)])
+    rows = [ArrayType(x.shape[1:], x.dtype) for x in scanned]
+    traced = trace(graph, body, [*carried, *rows], redraws=indexed)
     loop = Loop(LoopConfig(traced.subgraph(), count, len(scanned), indexed=indexed, **settings))
     outputs = graph.add_node(loop, [*carried, *scanned, *traced.captured]).outputs[1:]
     return outputs[:count], outputs[count : len(traced.outputs)]

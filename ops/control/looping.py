@@ -1,7 +1,7 @@
 """Loops. Each is compiled once, whatever its length, and runs on the device."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from sdgraph.base.dims import Size
 from sdgraph.base.errors import GraphError, ShapeError
@@ -10,12 +10,36 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import Variables
 from sdgraph.graph.subgraph import trace
-from sdgraph.ops.control.forms import Form, as_flag, find_graph
+from sdgraph.graph.variable import Operand
+from sdgraph.ops.control.forms import Form, Nested, as_flag, find_graph
 from sdgraph.ops.control.loop import add_loop
 
 __all__ = ["scan", "while_loop"]
 
+Carry = TypeVar("Carry")
+Result = TypeVar("Result")
 
+
+@overload
+def scan(
+    body: Callable[[Nested, Any], tuple[Any, Result]],
+    init: Nested,
+    xs: Any,
+    *,
+    reverse: bool = False,
+    length: Size | None = None,
+    graph: Graph | None = None,
+) -> tuple[Nested, Result]: ...
+@overload
+def scan(  # numbers and arrays in `init` become variables, so only `body` can tell the type
+    body: Callable[[Any, Any], tuple[Carry, Result]],
+    init: Any,
+    xs: Any,
+    *,
+    reverse: bool = False,
+    length: Size | None = None,
+    graph: Graph | None = None,
+) -> tuple[Carry, Result]: ...
 @builder
 def scan(
     body: Callable[[Any, Any], Any],
@@ -56,6 +80,24 @@ def scan(
     return carry_form.pack(final), y_forms[0].pack(stacked)
 
 
+@overload
+def while_loop(
+    cond: Callable[[Nested], Operand],
+    body: Callable[[Nested], Any],
+    init: Nested,
+    *,
+    max_steps: Size | None = None,
+    graph: Graph | None = None,
+) -> Nested: ...
+@overload
+def while_loop(
+    cond: Callable[[Any], Operand],
+    body: Callable[[Any], Carry],
+    init: Any,
+    *,
+    max_steps: Size | None = None,
+    graph: Graph | None = None,
+) -> Carry: ...
 @builder
 def while_loop(
     cond: Callable[[Any], Any],

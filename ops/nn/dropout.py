@@ -14,7 +14,7 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import InlineOp
 from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import cast, literal_of, promoted
-from sdgraph.graph.tape import recording_of
+from sdgraph.graph.tape import draw_stream
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index
@@ -89,7 +89,7 @@ class DropoutFactor(InlineOp):
 
 def dropout_factor(shape: Shape, dtype: DType, p: float, active: Variable) -> Variable:
     """What dropout multiplies an array of `shape` and `dtype` by. For use in an op's `expand`."""
-    stream = recording_of(active.graph).draw_stream()
+    stream = draw_stream(active.graph)
     config = FactorConfig.from_properties(
         {"shape": shape, "stream": stream, "p": p, "dtype": accumulator(dtype).name}
     )

@@ -6,7 +6,7 @@ graph does not see.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from sdgraph.base.dims import Size
@@ -14,12 +14,10 @@ from sdgraph.base.dtypes import DType
 from sdgraph.base.shapes import Requirement, Shape
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import Op, Variables
-from sdgraph.graph.tape import Tape, recording
+from sdgraph.graph.tape import Tape, on_behalf_of, on_tape, top_level
+from sdgraph.graph.transform import Rule, keep, transform, updates_for
 from sdgraph.graph.variable import Node, Variable
-from sdgraph.graph.walk import needed_nodes, replay
-
-#: Given a node and its rewritten inputs: the variables that replace its outputs, or None.
-Rule = Callable[[Node, Variables], Variables | None]
+from sdgraph.graph.walk import needed_nodes
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,7 @@ class Program:
         updates: the new value of each parameter or state that changes.
         if_read: the updated states that change only if the program reads them.
         requirements: what the declared nodes need of the sizes, even those that fold away.
+        loop_indices: for a loop's body, its inputs that count the steps of the loops around it.
     """
 
     tape: Tape
@@ -38,6 +37,7 @@ class Program:
     updates: Mapping[Variable, Variable]
     if_read: frozenset[Variable] = frozenset()
     requirements: Sequence[tuple[Requirement, Node]] = ()
+    loop_indices: Variables = ()
 
     @property
     def graph(self) -> Graph:
@@ -107,19 +107,20 @@ class Repeat(Op):
 
 def select(graph: Graph, outputs: Variables, updates: Mapping[Variable, Variable]) -> Program:
     """The program for these outputs and updates, with the state updates that its nodes ask for."""
-    needed = set(needed_nodes([*outputs, *updates.values()]))
+    nodes = needed_nodes([*outputs, *updates.values()])
+    needed = set(nodes)
     asked: dict[Variable, Variable] = {}
     if_read = set()
-    with recording(graph, tape=Tape(graph, graph.tape)) as tape:
-        for state, value, trigger in graph.updates:
+    with top_level(graph), on_tape(Tape(graph, graph.tape)) as tape:
+        for state, value, trigger in updates_for(nodes, graph):
             if state in updates or not (trigger is state or trigger.node in needed):
                 continue
             if trigger is state:
                 if_read.add(state)
             # A second update of one state, as by a layer that is used twice, builds on the first.
-            mapping = {state: asked[state]} if state in asked else {}
-            replay(needed_nodes([value]) if mapping else (), mapping)
-            asked[state] = mapping.get(value, value)
+            if state in asked:
+                (value,) = transform([value], keep, {state: asked[state]}, updates=False)
+            asked[state] = value
     updates = {**updates, **asked}
     nodes = needed_nodes([*outputs, *updates.values()])
     requirements = {need: node for node in reversed(nodes) for need in node.requirements}
@@ -133,27 +134,18 @@ def rewrite(program: Program, rule: Rule) -> Program:
     done: dict[Variable, Variable] = {}
     nodes: list[Node] = []
 
-    def visit(node: Node) -> None:
-        if node.outputs[0] in done:
-            return
-        inputs = [done.get(x, x) for x in node.inputs]
-        with recording(graph, phase=node.phase, expanding=node):
+    def visit(node: Node, inputs: Variables) -> Variables:
+        with on_behalf_of(node):
             outputs = rule(node, inputs)
-        if outputs is None:
-            same = all(new is old for new, old in zip(inputs, node.inputs, strict=True))
-            kept = node if same else graph.add_node(node.op, inputs, like=node)
-            outputs = kept.outputs
-            if outputs[0] not in done:
-                nodes.append(kept)
-                done.update(zip(outputs, outputs, strict=True))
-        else:
-            for piece in needed_nodes(outputs, done):
-                visit(piece)
-        done.update(zip(node.outputs, [done.get(new, new) for new in outputs], strict=True))
+        if outputs is not None:
+            return transform(outputs, visit, done, updates=False)
+        outputs = keep(node, inputs)
+        if (kept := outputs[0].node) and outputs[0] not in done:
+            nodes.append(kept)
+            done.update(zip(outputs, outputs, strict=True))
+        return outputs
 
-    with recording(graph, tape=Tape(graph, program.tape), throwaway=True) as tape:
-        for node in program.nodes:
-            visit(node)
-    outputs = [done.get(output, output) for output in program.outputs]
+    with top_level(graph), on_tape(Tape(graph, program.tape, "scratch")) as tape:
+        outputs = transform(program.outputs, visit, done, updates=False, nodes=program.nodes)
     updates = {state: done.get(value, value) for state, value in program.updates.items()}
     return replace(program, tape=tape, nodes=nodes, outputs=outputs, updates=updates)

@@ -29,7 +29,7 @@ from sdgraph.graph.names import Names
 from sdgraph.graph.op import OPS, Op, Variables
 from sdgraph.graph.operands import graph_of
 from sdgraph.graph.protocols import array_functions
-from sdgraph.graph.tape import Tape, recording, recording_of
+from sdgraph.graph.tape import Tape, draw_stream, mode_of, recording
 from sdgraph.graph.variable import Kind, Node, Operand, Variable
 
 if TYPE_CHECKING:
@@ -67,10 +67,12 @@ class Graph:
         self.leaves: list[Variable] = []
         self.updates: list[StateUpdate] = []
         self.names = Names()
-        self.tape = Tape(self)
+        self.tape = Tape(self, kind="graph")
         self.stream_count = 0
-        #: Where later layers keep what must live exactly as long as the graph.
+        #: The user's own, for what should live as long as the graph. It is not saved.
         self.attachments: dict[Hashable, Any] = {}
+        #: The cache of `sd.run`. An executor refers to its graph, so a weak map would free neither.
+        self._executors: dict[Hashable, Any] = {}
         #: Held to change or read several values as one. Take it before a device's lock.
         self._lock = FairLock()
 
@@ -145,12 +147,13 @@ class Graph:
         self, kind: Kind, name: str, shape: Shape, dtype: DType, array: Array | None = None
     ) -> Variable:
         """Add a variable that no node computes, under a full name. It takes over `array`."""
-        current = recording_of(self)
-        if kind != "constant" and current.repeatable:
+        mode = mode_of(self)
+        if kind != "constant" and mode.draw_stream is not None:
             raise GraphError(f"an op's expansion cannot create a {kind}; pass it as an input")
-        variable = Variable(self.tape, kind, shape, dtype)
+        owner = mode.tape.owner
+        variable = Variable(owner if owner.lasting else self.tape, kind, shape, dtype)
         variable.cell = None if array is None else Cell(array)
-        if current.throwaway:
+        if owner is not self.tape:
             variable._name = name
             return variable
         self.names.add(variable, name)
@@ -194,9 +197,10 @@ class Graph:
                 f"init must be an initialiser, like sd.init.he_normal(), got {init!r:.80}; "
                 "an array goes in value="
             )
+        position = len(self.leaves)
         variable = self.add_leaf(kind, name, sizes or (), as_dtype(dtype, float32))
         variable.initializer = init
-        variable.cell = Cell(self._draw(variable, self.seed, len(self.leaves) - 1))
+        variable.cell = Cell(self._draw(variable, self.seed, position))
         return variable
 
     def _draw(self, variable: Variable, seed: int, position: int) -> Array:
@@ -237,26 +241,25 @@ class Graph:
         """Infer and add one node, on the current tape.
 
         Args:
-            like: a node whose phase, random stream and source line this one takes. A copy that a
-                gradient adds to the graph is of the backward phase all the same.
-            shared: return an equal node that was added this way, if there is one. The nodes of
-                gradients always are.
+            like: a node whose phase, random stream and source line this one takes.
+            shared: return an equal node that was added this way, if there is one.
         """
-        current = recording_of(self)
-        tape = current.tape
+        mode = mode_of(self)
+        tape = mode.tape.for_users_of(inputs)
         for x in inputs:
-            if x.tape is not tape and not tape.sees(x):
+            if x.tape is not tape and not mode.tape.sees(x):
                 where = "another graph" if x.graph is not self else "a subgraph that has ended"
                 raise GraphError(f"{x} belongs to {where}")
         types, requirements, random = infer(self, op, inputs, like)
-        stream = None if not random else like.stream if like else current.draw_stream()
-        for_gradient = current.phase == "backward" and tape is self.tape
-        phase = like.phase if like and not for_gradient else current.phase
-        key = (op.key(), stream, *map(id, inputs)) if shared or phase == "backward" else None
+        stream = None if not random else like.stream if like else draw_stream(self)
+        # A copy in a subgraph, such as a step that a loop's gradient repeats, stays what it was.
+        of_gradient = mode.in_gradient and (like is None or tape.lasting)
+        key = (op.key(), stream, *map(id, inputs)) if shared or of_gradient else None
         if key in tape.shared:
             return tape.shared[key]
 
-        source = like or current.expanding
+        source = like or mode.source
+        phase = "backward" if of_gradient else source.phase if source else "forward"
         location, origin = (
             (source.location, source.origin) if source else (user_location(), op.name)
         )
@@ -268,33 +271,32 @@ class Graph:
                 self.names.add(output, self.names.generate(op.name))
             else:
                 output._name = f"{origin}:{len(tape.nodes)}"
-        tape.nodes[node] = None
+        tape.nodes[node] = key
         if key is not None:
             tape.shared[key] = node
-        if tape is self.tape:
+        if tape.lasting:
             on_failure(lambda: self.discard(node))
         return node
 
     def discard(self, node: Node) -> None:
         """Take back a node that was just added, and that nothing uses."""
         tape = node.outputs[0].tape
-        key = (node.op.key(), node.stream, *map(id, node.inputs))
-        tape.nodes.pop(node, None)
-        if tape.shared.get(key) is node:
-            del tape.shared[key]
+        tape.shared.pop(tape.nodes.pop(node, None), None)
         for output in node.outputs:
             self.names.remove(output)
 
     def add_update(self, state: Variable, value: Variable, trigger: Variable) -> None:
         """Have `state` become `value` in every run that needs `trigger`. See `StateUpdate`."""
-        if recording_of(self).tape is not self.tape:
+        tape = mode_of(self).tape.for_users_of([trigger, value, state])
+        if not tape.lasting:
             raise GraphError(f"{state} cannot be updated from inside a subgraph or an expansion")
         if state.kind != "state" or (value.shape, value.dtype) != (state.shape, state.dtype):
             raise GraphError(
                 f"an update needs a state and a value like it, got {state} and {value}"
             )
-        self.updates.append(StateUpdate(state, value, trigger))
-        on_failure(self.updates.pop)
+        updates = self.updates if tape is self.tape else tape.updates
+        updates.append(StateUpdate(state, value, trigger))
+        on_failure(updates.pop)
 
     def next_stream(self) -> int:
         """A random stream's number that no node of the graph has."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -19,7 +21,7 @@ from sdgraph.base.shapes import (
     require_shape,
 )
 from sdgraph.graph.op import Op, Variables
-from sdgraph.graph.tape import derived_streams, new_tape, recording
+from sdgraph.graph.tape import expanding, on_behalf_of, on_new_tape, with_arguments
 from sdgraph.graph.variable import Node, Variable
 
 if TYPE_CHECKING:
@@ -36,7 +38,8 @@ class Inferred(NamedTuple):
 
 def infer(graph: Graph, op: Op, inputs: Variables, like: Node | None) -> Inferred:
     """Apply the op's own rules, and try its expansion if that is what will run."""
-    if like is not None and like.op is op and _types(like.inputs) == _types(inputs):
+    same_op = like is not None and like.op is op and like.outputs[0].graph is graph
+    if like is not None and same_op and _types(like.inputs) == _types(inputs):
         return Inferred(_types(like.outputs), like.requirements, like.stream is not None)
     _check_arity(type(op), len(inputs))
     expands = op.defines("expand") and not op.has_kernel(inputs)
@@ -51,10 +54,8 @@ def infer(graph: Graph, op: Op, inputs: Variables, like: Node | None) -> Inferre
             drawn.append(len(drawn))
             return drawn[-1]
 
-        with recording(
-            graph, tape=new_tape(graph), draw_stream=draw_stream, throwaway=True
-        ) as tape:
-            types = _types(_expansion(graph, op, inputs))
+        with on_new_tape(graph, "scratch") as tape:
+            types = _types(_expansion(graph, op, inputs, draw_stream))
         if declared is not None:
             _check_agreement(declared, types)
     requirements += [requirement for node in tape.nodes for requirement in node.requirements]
@@ -63,9 +64,14 @@ def infer(graph: Graph, op: Op, inputs: Variables, like: Node | None) -> Inferre
 
 def expand_node(node: Node, inputs: Variables) -> Variables:
     """Add the pieces of a composite node to the current tape, on `inputs`."""
-    graph = node.outputs[0].graph
-    with recording(graph, expanding=node, draw_stream=derived_streams(node.stream)):
-        return _expansion(graph, node.op, inputs)
+    with on_behalf_of(node) as tape:
+        return _expansion(tape.graph, node.op, inputs, _derived_streams(node.stream))
+
+
+def _derived_streams(stream: int | None) -> Callable[[], int]:
+    """The streams of a node's pieces. They are the same each time that it is expanded."""
+    digests = (hashlib.sha256(f"{stream}/{n}".encode()).digest() for n in itertools.count())
+    return lambda: int.from_bytes(next(digests)[:8], "little") >> 1
 
 
 @contextmanager
@@ -82,7 +88,7 @@ def independent(graph: Graph, op: Op, *groups: Variables) -> Iterator[list[list[
             while x in seen and x.dtype.kind == "f":
                 group[position] = x = +x
             seen.add(x)
-    with recording(graph, arguments=frozenset(seen)):
+    with with_arguments(graph, seen):
         yield arguments
 
 
@@ -90,8 +96,8 @@ def _types(variables: Variables) -> list[ArrayType]:
     return [ArrayType(variable.shape, variable.dtype) for variable in variables]
 
 
-def _expansion(graph: Graph, op: Op, inputs: Variables) -> Variables:
-    with recording(graph, repeatable=True), independent(graph, op, inputs) as (arguments,):
+def _expansion(graph: Graph, op: Op, inputs: Variables, streams: Callable[[], int]) -> Variables:
+    with expanding(graph, streams), independent(graph, op, inputs) as (arguments,):
         outputs = op.expand(*arguments)
     if not _is_list(outputs) or not all(isinstance(output, Variable) for output in outputs):
         raise GraphError(f"expand must return a list of variables, got {outputs!r}")

@@ -62,6 +62,11 @@ class Names:
         self._generated += 1
         return name
 
+    def generate_after(self, other: "Names") -> None:
+        """From now on, generate no name that `other` has."""
+        numbers = (name.rpartition(":")[2] for name in other._variables if is_generated(name))
+        self._generated = max(map(int, numbers), default=-1) + 1
+
     def add(self, variable: Variable, name: str) -> None:
         """Enter a variable under a full name."""
         if self._variables.setdefault(name, variable) is not variable:

@@ -5,7 +5,7 @@ from typing import Any
 from sdgraph.base.errors import ConfigError
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import OPS, Variables
-from sdgraph.graph.tape import recording
+from sdgraph.graph.tape import expanding
 from sdgraph.graph.variable import Node, Phase
 
 
@@ -16,7 +16,7 @@ def restore_node(
     inputs: Variables,
     phase: Phase,
     stream: int | None,
-    shared: bool = False,
+    shared: bool,
 ) -> Node:
     """Add the op `name` to the current tape, with the phase and the random stream that it had."""
     cls = OPS[name]
@@ -27,8 +27,7 @@ def restore_node(
             raise ConfigError(f"{name} is random, but has no stream")
         return stream
 
-    # The phase is set afterwards, since in the backward one every node would be shared.
-    with recording(graph, phase="forward", draw_stream=draw_stream):
+    with expanding(graph, draw_stream):
         node = graph.add_node(op, inputs, shared=shared)
     node.phase = phase
     return node

@@ -16,12 +16,13 @@ from sdgraph.base.dtypes import DType, as_dtype
 from sdgraph.base.errors import ConfigError, DTypeError, GraphError, UnsupportedError
 from sdgraph.base.shapes import ArrayType, Shape, defer, require_shape
 from sdgraph.graph.graph import Graph
-from sdgraph.graph.op import Variables
+from sdgraph.graph.op import Op, Variables
 from sdgraph.graph.properties import Tagged, conform, decode, encode
 from sdgraph.graph.restoring import restore_node
-from sdgraph.graph.tape import Tape, new_tape, recording, recording_of
+from sdgraph.graph.tape import Tape, mode_of, on_new_tape, on_tape
+from sdgraph.graph.transform import Rule, copy_node, transform
 from sdgraph.graph.variable import PHASES, Node, Variable
-from sdgraph.graph.walk import copy_nodes, needed_nodes
+from sdgraph.graph.walk import needed_nodes
 
 
 def formal(tape: Tape, like: ArrayType | Variable) -> Variable:
@@ -56,26 +57,36 @@ class Subgraph(Tagged):
             formals = [formal(tape, like) for like in inputs]
             mapping = dict(zip(inputs, formals, strict=True))
             mapping |= {x: mapping[outer] for x, outer in originals.items() if outer in mapping}
-            copy_nodes(needed_nodes(outputs, mapping), mapping)
-        return cls(graph, formals, [mapping[output] for output in outputs])
+            return cls(graph, formals, transform(outputs, copy_node, mapping, updates=False))
 
     def __call__(self, *inputs: Variable) -> list[Variable]:
         """Add a copy of its nodes to the current tape."""
+        return self.inline(inputs, copy_node)
+
+    def inline(self, inputs: Variables, rule: Rule) -> list[Variable]:
+        """Add what `rule` makes of its nodes to the current tape. The rule must keep none."""
         mapping = dict(zip(self.inputs, inputs, strict=True))
-        copy_nodes(self.nodes, mapping)
-        return [mapping[output] for output in self.outputs]
+        return transform(self.outputs, rule, mapping, updates=False, nodes=self.nodes)
+
+    def transformed(self, rule: Rule, change: Callable[[Dim], Size], graph: Graph) -> Subgraph:
+        """A subgraph of `graph` that `rule` makes of this one, on inputs with changed sizes."""
+        with _own_tape(graph) as tape:
+            shapes = [
+                [change(n) if isinstance(n, Dim) else n for n in x.shape] for x in self.inputs
+            ]
+            pairs = zip(self.inputs, shapes, strict=True)
+            inputs = [formal(tape, ArrayType(tuple(shape), x.dtype)) for x, shape in pairs]
+            return Subgraph(graph, inputs, self.inline(inputs, rule))
 
     @cached_property
     def is_random(self) -> bool:
         """Whether it draws random numbers, at any depth."""
-        settings = (value for node in self.nodes for value in node.op.config.fields().values())
-        return any(node.stream is not None for node in self.nodes) or any(
-            isinstance(value, Subgraph) and value.is_random for value in settings
-        )
+        inner = (subgraph for node in self.nodes for subgraph in subgraphs_of(node.op).values())
+        return any(n.stream is not None for n in self.nodes) or any(s.is_random for s in inner)
 
     def require_same_draws(self, result: Variable) -> None:
         """Raise unless a copy made now, for a gradient, would draw what it drew for `result`."""
-        tape: Tape | None = recording_of(self.graph).tape
+        tape: Tape | None = mode_of(self.graph).tape
         while tape is not None and tape is not result.tape:
             if tape.redraws and self.is_random:
                 raise UnsupportedError(
@@ -114,18 +125,10 @@ class Subgraph(Tagged):
         return [size for size in dict.fromkeys(sizes) if isinstance(size, Dim)]
 
     def map_dims(self, change: Callable[[Dim], Size]) -> Subgraph:
-        with _own_tape(self.graph) as tape:
-            shapes = [
-                tuple(change(n) if isinstance(n, Dim) else n for n in x.shape) for x in self.inputs
-            ]
-            mapping = {
-                x: formal(tape, ArrayType(s, x.dtype))
-                for x, s in zip(self.inputs, shapes, strict=True)
-            }
-            copy_nodes(self.nodes, mapping, change)
-        return Subgraph(
-            self.graph, *([mapping[x] for x in side] for side in (self.inputs, self.outputs))
-        )
+        def rule(node: Node, inputs: Variables) -> Variables:
+            return copy_node(node, inputs, node.op.map_dims(change))
+
+        return self.transformed(rule, change, self.graph)
 
     @cached_property
     def _numbers(self) -> dict[Variable, int]:
@@ -174,11 +177,26 @@ class Subgraph(Tagged):
         raise ConfigError(f"a subgraph must have inputs, nodes and outputs, got {data!r:.80}")
 
 
+def subgraphs_of(op: Op) -> dict[str, Subgraph]:
+    """The subgraphs in an op's config, by field."""
+    return {name: x for name, x in op.config.fields().items() if isinstance(x, Subgraph)}
+
+
+def map_subgraphs(op: Op, change: Callable[[Subgraph], Subgraph]) -> Op:
+    """The same op with each of its subgraphs changed."""
+    changed = {name: change(subgraph) for name, subgraph in subgraphs_of(op).items()}
+    return op.replace(**changed) if changed else op
+
+
 def trace(
-    graph: Graph, function: Callable[..., Variables], types: Sequence[ArrayType | Variable] = ()
+    graph: Graph,
+    function: Callable[..., Variables],
+    types: Sequence[ArrayType | Variable],
+    redraws: bool = False,
 ) -> Trace:
     """Call `function` once, on new variables of these types, and record what it builds."""
-    with recording(graph, tape=new_tape(graph)) as tape:
+    with on_new_tape(graph, "inner") as tape:
+        tape.redraws = redraws
         inputs = [formal(tape, like) for like in types]
         return Trace(tape, inputs, list(function(*inputs)), {})
 
@@ -201,7 +219,7 @@ def trace_call(graph: Graph, function: Callable[..., Variables], operands: Seque
         originals[stand_in] = x
         return stand_in
 
-    with recording(graph, tape=new_tape(graph)) as tape:
+    with on_new_tape(graph, "inner") as tape:
         return Trace(tape, [], list(function(*map(argument, operands))), originals)
 
 
@@ -250,7 +268,7 @@ def _is_literal(variable: Variable) -> bool:
 
 
 def _own_tape(graph: Graph) -> AbstractContextManager[Tape]:
-    return recording(graph, tape=Tape(graph, graph.tape), loop_indices=())
+    return on_tape(Tape(graph, graph.tape))
 
 
 def _decode_type(entry: Any, graph: Graph) -> ArrayType:
@@ -263,7 +281,8 @@ def _decode_type(entry: Any, graph: Graph) -> ArrayType:
 def _decode_node(entry: Any, known: Variables, graph: Graph) -> Node:
     match entry:
         case [str(name), properties, inputs, phase, int() | None as stream] if phase in PHASES:
-            return restore_node(graph, name, properties, _look_up(inputs, known), phase, stream)
+            operands, shared = _look_up(inputs, known), phase == "backward"
+            return restore_node(graph, name, properties, operands, phase, stream, shared)
     raise ConfigError(f"a node of a subgraph is malformed: {entry!r:.80}")
 
 

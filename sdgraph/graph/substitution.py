@@ -1,19 +1,20 @@
 """Copies of a computation on other inputs: the one way to change a graph, which only grows."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from sdgraph.base import dims
 from sdgraph.base.dims import Dim, Size, Symbol
 from sdgraph.base.errors import DTypeError, GraphError, ShapeError
 from sdgraph.graph.building import builder
+from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import as_variables, graph_of
+from sdgraph.graph.transform import copy_node, transform
 from sdgraph.graph.variable import Node, Operand, Variable
-from sdgraph.graph.walk import Structure, copy_nodes, needed_nodes, require_own_uses
+from sdgraph.graph.walk import Packed, Structure, needed_nodes, require_own_uses
 
 
 @builder
-def substitute(outputs: Any, replacements: Mapping[Variable, Operand]) -> Any:
+def substitute(outputs: Packed, replacements: Mapping[Variable, Operand]) -> Packed:
     """A copy of the computation of `outputs`, with some variables replaced.
 
     The copy shares everything that does not depend on them, parameters and random draws included.
@@ -25,7 +26,7 @@ def substitute(outputs: Any, replacements: Mapping[Variable, Operand]) -> Any:
     """
     structure = Structure(outputs, "outputs")
     old = Structure(list(replacements), "the keys of replacements").variables
-    graph = graph_of(*structure.variables, *old)
+    graph_of(*structure.variables, *old)
     mapping = {x: as_variables(x, replacements[x])[1] for x in old}
     sizes = _changed_sizes(mapping)
 
@@ -34,22 +35,19 @@ def substitute(outputs: Any, replacements: Mapping[Variable, Operand]) -> Any:
     reached = {*structure.variables, *(x for node in nodes for x in node.inputs)}
     if unused := [x.name for x in old if x not in reached]:
         raise GraphError(f"the outputs do not depend on {', '.join(map(repr, unused))}")
-    triggers = set(nodes)
-    updates = [update for update in graph.updates if update.trigger.node in triggers]
-    wanted = [*structure.variables, *(update.value for update in updates)]
 
     def change(dim: Dim) -> Size:
         return dims.substitute(dim, sizes)
 
-    for node in needed_nodes(wanted, mapping):
+    def rule(node: Node, inputs: Variables) -> Variables | None:
         resized = any(change(dim) != dim for dim in node.op.config.dims())
-        if resized or any(x in mapping for x in node.inputs):
-            _require_fixed_sizes_kept(node, mapping)
-            copy_nodes([node], mapping, change)
-    for state, value, trigger in updates:
-        if trigger in mapping and state not in mapping:
-            graph.add_update(state, mapping.get(value, value), mapping[trigger])
-    return structure.pack([mapping.get(output, output) for output in structure.variables])
+        if not resized and all(new is old for new, old in zip(inputs, node.inputs, strict=True)):
+            return None
+        _require_fixed_sizes_kept(node, inputs)
+        return copy_node(node, inputs, node.op.map_dims(change))
+
+    copies: Packed = structure.pack(transform(structure.variables, rule, mapping))
+    return copies
 
 
 def _changed_sizes(mapping: Mapping[Variable, Variable]) -> dict[str, Size]:
@@ -69,12 +67,12 @@ def _changed_sizes(mapping: Mapping[Variable, Variable]) -> dict[str, Size]:
     return sizes
 
 
-def _require_fixed_sizes_kept(node: Node, mapping: Mapping[Variable, Variable]) -> None:
+def _require_fixed_sizes_kept(node: Node, inputs: Variables) -> None:
     """A slice or a reshape has worked static sizes into its config, where they cannot be found."""
-    for x in node.inputs if node.op.config.holds_sizes() else ():
-        pairs = zip(x.shape, mapping.get(x, x).shape, strict=False)
+    for old, new in zip(node.inputs, inputs, strict=True) if node.op.config.holds_sizes() else ():
+        pairs = zip(old.shape, new.shape, strict=False)
         if any(isinstance(before, int) and before != after for before, after in pairs):
             raise ShapeError(
-                f"{node.origin} was built for the fixed shape {x.shape}, but would get "
-                f"{mapping[x].shape}; declare the size that changes as symbolic"
+                f"{node.origin} was built for the fixed shape {old.shape}, but would get "
+                f"{new.shape}; declare the size that changes as symbolic"
             )

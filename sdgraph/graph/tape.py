@@ -1,107 +1,163 @@
-"""Where new nodes go.
+"""Tapes, on which nodes are recorded, and the modes that say how a thread records them now.
 
-Nodes normally go on the graph's own tape. A composite's expansion, a subgraph and the compiler's
-passes record on tapes of their own, which the graph never sees. Which tape is current is kept for
-each thread, so compiling in one thread does not disturb building in another.
+The mode is kept for each thread, so compiling in one does not disturb building in another. Only
+the context managers of this file change it.
 """
 
 from __future__ import annotations
 
-import hashlib
-import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from sdgraph.graph.variable import Node, Phase, Variable
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
-    from sdgraph.graph.graph import Graph
+    from sdgraph.graph.graph import Graph, StateUpdate
+    from sdgraph.graph.variable import Node, Variable
 
 
-@dataclass(eq=False)
 class Tape:
-    """Nodes in order of creation. They may use the variables of the tapes above."""
+    """Nodes in order of creation. They may use the variables of its ancestors and of lasting tapes.
 
-    graph: Graph
-    parent: Tape | None = None
-    nodes: dict[Node, None] = field(default_factory=dict)
-    #: The nodes that a repeated request returns again: literals, and those of gradients.
-    shared: dict[Hashable, Node] = field(default_factory=dict)
-    #: Whether these are the nodes of a loop whose steps draw different random numbers.
-    redraws: bool = False
+    - `graph`: the graph's own tape, which is the only one that is named, listed and saved.
+    - `overlay`: nodes, leaves and updates that can be run, but that the graph does not know of,
+      such as a trainer's. They are freed with the last of their variables.
+    - `scratch`: a pass's or a trial expansion's. The graph does not get its constants either.
+    - `inner`: a subgraph's. Its leaves go to its `owner`, the nearest tape of another kind.
+
+    Attributes:
+        lasting: whether its variables can be used and run after its block has ended.
+        nodes: each node, with its key in `shared` if it has one.
+        shared: the nodes that an equal request gives again, such as literals and gradients.
+        redraws: whether it is the body of a loop whose steps draw different random numbers.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        parent: Tape | None = None,
+        kind: Literal["graph", "overlay", "scratch", "inner"] = "inner",
+    ) -> None:
+        self.graph, self.parent, self.kind = graph, parent, kind
+        self.lasting = kind in ("graph", "overlay")
+        self.nodes: dict[Node, Hashable | None] = {}
+        self.shared: dict[Hashable, Node] = {}
+        self.updates: list[StateUpdate] = []
+        self.redraws = False
+
+    @classmethod
+    def overlay(cls, graph: Graph) -> Tape:
+        """An empty overlay, for `on_overlay`."""
+        return cls(graph, graph.tape, "overlay")
+
+    @property
+    def owner(self) -> Tape:
+        """The nearest tape that is not a subgraph's."""
+        return self.parent.owner if self.parent and self.kind == "inner" else self
 
     def sees(self, variable: Variable) -> bool:
         """Whether a node on this tape may take `variable` as an input."""
+        if variable.tape.lasting:
+            return variable.graph is self.graph
         tape: Tape | None = self
         while tape is not None and tape is not variable.tape:
             tape = tape.parent
         return tape is not None
 
+    def for_users_of(self, variables: Iterable[Variable]) -> Tape:
+        """This tape; but in place of the graph's own, the overlay that one of `variables` is on."""
+        if self.kind != "graph":
+            return self
+        return next((x.tape for x in variables if x.tape.kind == "overlay"), self)
 
-class Recording(NamedTuple):
-    """How nodes are being added to a graph.
+
+class Mode(NamedTuple):
+    """How a thread adds nodes to a graph. Each field is set by the context manager named here.
 
     Attributes:
-        draw_stream: gives the next random stream's number.
-        expanding: the node whose expansion or gradient these are, if any.
-        repeatable: whether the running code may be run again, and so must create no leaves.
-        throwaway: whether the graph will never refer to these nodes.
-        loop_indices: the iteration numbers of the loops that these nodes are inside.
-        arguments: those of the custom op's method that is running. `sd.grad` looks no further.
+        tape: where the nodes go (`on_tape`).
+        source: the node whose pieces or gradient they are (`on_behalf_of`).
+        in_gradient: whether `sd.grad` is adding them (`differentiating`).
+        draw_stream: in an op's expansion, gives its next random stream (`expanding`).
+        arguments: those of the custom op's method that is running (`with_arguments`).
     """
 
     tape: Tape
-    draw_stream: Callable[[], int]
-    phase: Phase = "forward"
-    expanding: Node | None = None
-    repeatable: bool = False
-    throwaway: bool = False
-    loop_indices: tuple[Variable, ...] = ()
+    source: Node | None = None
+    in_gradient: bool = False
+    draw_stream: Callable[[], int] | None = None
     arguments: frozenset[Variable] = frozenset()
 
 
-_current: ContextVar[Recording | None] = ContextVar("recording", default=None)
+_current: ContextVar[Mode | None] = ContextVar("mode", default=None)
 
 
-def recording_of(graph: Graph) -> Recording:
+def mode_of(graph: Graph) -> Mode:
     """How this thread adds nodes to `graph` now."""
-    current = _current.get()
-    if current is not None and current.tape.graph is graph:
-        return current
-    return Recording(graph.tape, graph.next_stream)
+    mode = _current.get()
+    return mode if mode is not None and mode.tape.graph is graph else Mode(graph.tape)
 
 
 def graph_being_built() -> Graph | None:
     """The graph whose composite, subgraph or gradient this thread is building, if any."""
-    current = _current.get()
-    return None if current is None else current.tape.graph
+    mode = _current.get()
+    return None if mode is None else mode.tape.graph
+
+
+def draw_stream(graph: Graph) -> int:
+    """The number of a new random stream: the next of the running expansion, or of the graph."""
+    return (mode_of(graph).draw_stream or graph.next_stream)()
 
 
 @contextmanager
-def recording(graph: Graph, **changes: Any) -> Iterator[Tape]:
-    """Add nodes to `graph` with some fields of the `Recording` changed."""
-    changed = recording_of(graph)._replace(**changes)
-    token = _current.set(changed)
+def _using(mode: Mode) -> Iterator[Tape]:
+    token = _current.set(mode)
     try:
-        yield changed.tape
+        yield mode.tape
     finally:
         _current.reset(token)
 
 
-def new_tape(graph: Graph) -> Tape:
-    """An empty tape below the current one."""
-    return Tape(graph, recording_of(graph).tape)
+def recording(graph: Graph) -> AbstractContextManager[Tape]:
+    """Calls that have no variable among their arguments add to `graph`."""
+    return _using(mode_of(graph))
 
 
 def top_level(graph: Graph) -> AbstractContextManager[Tape]:
-    """A context in which nodes go on the graph's own tape, whatever is being built."""
-    return recording(graph, **Recording(graph.tape, graph.next_stream)._asdict())
+    """Nodes go on the graph's own tape, as if nothing else were being built."""
+    return _using(Mode(graph.tape))
 
 
-def derived_streams(stream: int | None) -> Callable[[], int]:
-    """The streams of a node's pieces. They are the same each time that it is expanded."""
-    digests = (hashlib.sha256(f"{stream}/{n}".encode()).digest() for n in itertools.count())
-    return lambda: int.from_bytes(next(digests)[:8], "little") >> 1
+def on_overlay(overlay: Tape) -> AbstractContextManager[Tape]:
+    """Nodes, leaves and updates go on `overlay`, as if nothing else were being built."""
+    return _using(Mode(overlay))
+
+
+def on_tape(tape: Tape) -> AbstractContextManager[Tape]:
+    """Nodes go on `tape`."""
+    return _using(mode_of(tape.graph)._replace(tape=tape))
+
+
+def on_new_tape(graph: Graph, kind: Literal["scratch", "inner"]) -> AbstractContextManager[Tape]:
+    """Nodes go on an empty child of the current tape."""
+    return on_tape(Tape(graph, mode_of(graph).tape, kind))
+
+
+def on_behalf_of(node: Node) -> AbstractContextManager[Tape]:
+    """New nodes take their phase, their origin and the user's line from `node`."""
+    return _using(mode_of(node.outputs[0].graph)._replace(source=node))
+
+
+def differentiating(tape: Tape) -> AbstractContextManager[Tape]:
+    """Nodes go on `tape` as part of a gradient: of the backward phase, and shared."""
+    return _using(mode_of(tape.graph)._replace(tape=tape, in_gradient=True))
+
+
+def expanding(graph: Graph, draw_stream: Callable[[], int]) -> AbstractContextManager[Tape]:
+    """An op's expansion runs. It may run again, so it creates no leaves but constants."""
+    return _using(mode_of(graph)._replace(draw_stream=draw_stream))
+
+
+def with_arguments(graph: Graph, arguments: Iterable[Variable]) -> AbstractContextManager[Tape]:
+    """`sd.grad` takes `arguments` as independent, and does not look at what they are made from."""
+    return _using(mode_of(graph)._replace(arguments=frozenset(arguments)))

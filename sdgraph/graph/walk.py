@@ -1,11 +1,13 @@
-"""Walks over graphs, and copies of their parts. Nothing here recurses once per node."""
+"""Walks over graphs. Nothing here recurses once per node."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
-from sdgraph.base.dims import Dim, Size
 from sdgraph.base.errors import GradientError, GraphError
 from sdgraph.graph.variable import Node, Variable
+
+#: The type of an argument that `Structure` takes, and so of a result that has its form.
+Packed = TypeVar("Packed", bound=Variable | Sequence[Variable] | Mapping[Any, Variable])
 
 
 def needed_nodes(outputs: Iterable[Variable], given: Container[Variable] = ()) -> list[Node]:
@@ -39,28 +41,6 @@ def require_own_uses(variables: Iterable[Variable], nodes: Iterable[Node]) -> No
                 f"{shared.pop()} is a gradient from which sd.grad has made another, and both "
                 "would count; build on `own = +gradient`, and use that here"
             )
-
-
-def copy_nodes(
-    nodes: Iterable[Node],
-    mapping: dict[Variable, Variable],
-    change: Callable[[Dim], Size] | None = None,
-) -> None:
-    """Add `nodes` again with their inputs mapped, and extend `mapping` with their outputs.
-
-    `change` is applied to the symbolic dims in their configs.
-    """
-    for node in nodes:
-        op = node.op if change is None else node.op.map_dims(change)
-        inputs = [mapping.get(x, x) for x in node.inputs]
-        copy = node.outputs[0].graph.add_node(op, inputs, like=node)
-        for old, new in zip(node.outputs, copy.outputs, strict=True):
-            mapping.setdefault(old, new)
-
-
-def replay(nodes: Iterable[Node], mapping: dict[Variable, Variable]) -> None:
-    """`copy_nodes`, for only those of `nodes` that depend on a key of `mapping`."""
-    copy_nodes((node for node in nodes if any(x in mapping for x in node.inputs)), mapping)
 
 
 class Structure:

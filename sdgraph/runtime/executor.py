@@ -59,7 +59,7 @@ class Executor:
             self.graph = graph_of(*self._outputs.variables, *states)
             values = {state: _new_value(state, value) for state, value in (updates or {}).items()}
             for variable in (*self._outputs.variables, *values.values()):
-                if variable.tape is not self.graph.tape:
+                if not variable.tape.lasting:
                     raise GraphError(
                         f"{variable} exists only inside a subgraph; return it from there"
                     )

@@ -12,8 +12,9 @@ import numpy as np
 
 from sdgraph.base.dtypes import Array, float16, float32, float64
 from sdgraph.graph.op import Variables
+from sdgraph.graph.transform import keep, transform
 from sdgraph.graph.variable import Variable
-from sdgraph.graph.walk import needed_nodes, needed_variables, replay
+from sdgraph.graph.walk import needed_variables
 from sdgraph.ops.layout.views import reshape
 from sdgraph.runtime.devices import Device
 from sdgraph.runtime.execution.feeds import Feeds
@@ -58,9 +59,8 @@ class Differences:
     ) -> None:
         self._weights = np.concatenate([weight.ravel() for weight in weights])
         shift = x.graph.add_leaf("constant", "shift", value.shape, x.dtype, np.zeros_like(value))
-        mapping = {x: x + reshape(shift, x.shape)}
-        replay(needed_nodes(outputs), mapping)
-        program = program_for([mapping.get(y, y) for y in outputs])
+        shifted = {x: x + reshape(shift, x.shape)}
+        program = program_for(transform(outputs, keep, shifted, updates=False))
         origin = np.zeros(value.shape)
 
         self._evaluate: Callable[[Array], Sequence[Array]]

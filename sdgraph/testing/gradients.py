@@ -1,4 +1,4 @@
-"""Compares gradients with finite differences. All that it builds is on a tape of its own."""
+"""Compares gradients with finite differences. All that it builds is on an overlay."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ from sdgraph.base.dtypes import Array, float32, float64
 from sdgraph.base.errors import ConfigError, GradientError
 from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import graph_of
-from sdgraph.graph.tape import new_tape, recording
+from sdgraph.graph.tape import Tape, on_overlay
 from sdgraph.graph.variable import Variable
-from sdgraph.graph.walk import Structure, copy_nodes, needed_nodes
+from sdgraph.graph.walk import Structure
 from sdgraph.ops.layout.views import reshape
 from sdgraph.ops.reductions.basic import sum as sum_
 from sdgraph.runtime.devices import Device, as_device
@@ -53,13 +53,8 @@ def check_gradients(
         raise GradientError(f"y and wrt must be float variables, got {y!r:.200} and {wrt!r:.200}")
     graph = graph_of(*outputs, *inputs)
     check = _Check(feeds, as_device(device), training, rtol, np.random.default_rng(0))
-    with recording(graph, tape=new_tape(graph), repeatable=True, throwaway=True):
-        subject = ", ".join(repr(output.name) for output in outputs)
-        # The gradient of a composite adds pieces to the tape of its node, so the nodes are copied.
-        copies: dict[Variable, Variable] = {}
-        copy_nodes(needed_nodes(outputs), copies)
-        outputs = [copies.get(output, output) for output in outputs]
-        named = {copies.get(x, x): str(x) for x in inputs}
+    subject, named = ", ".join(repr(y.name) for y in outputs), {x: str(x) for x in inputs}
+    with on_overlay(Tape.overlay(graph)):
         for n in range(1, order + 1):
             what = f"the {_ORDINALS.get(n, f'derivative of order {n}')} of {subject}"
             outputs = check.one_order(outputs, named, what)

@@ -12,8 +12,9 @@ from sdgraph.base.errors import Error
 from sdgraph.compiler.pipeline import lower
 from sdgraph.compiler.program import Program, Repeat
 from sdgraph.graph.op import Variables
-from sdgraph.graph.tape import recording_of
-from sdgraph.graph.variable import Variable
+from sdgraph.graph.tape import mode_of
+from sdgraph.graph.transform import transform
+from sdgraph.graph.variable import Node, Variable
 from sdgraph.graph.walk import needed_nodes
 from sdgraph.runtime.devices import Device
 from sdgraph.runtime.execution.feeds import Feeds, Signature
@@ -33,7 +34,7 @@ def failing_as_assertion(what: str) -> Iterator[None]:
 
 def program_for(outputs: Variables) -> Program:
     """The program for variables of the current tape, with no update, so random draws repeat."""
-    return Program(recording_of(outputs[0].graph).tape, needed_nodes(outputs), outputs, {})
+    return Program(mode_of(outputs[0].graph).tape, needed_nodes(outputs), outputs, {})
 
 
 def runs_on_numpy(program: Program) -> bool:
@@ -74,22 +75,8 @@ class Widened:
         fed |= {x: x.cell.read() for x in program.leaves() if x.cell}
         self._given = {x: a.astype(float64) if a.dtype.kind == "f" else a for x, a in fed.items()}
 
-        twins: dict[Variable, Variable] = {}
-        nodes = []
-        for node in program.nodes:
-            op = node.op
-            if op.config.fields().get("dtype") in ("float16", "float32"):
-                op = type(op)(op.config.replace(dtype="float64"))
-            twin = replace(node, op=op, inputs=tuple(twins.get(x, x) for x in node.inputs))
-            twin.outputs = tuple(
-                Variable(y.tape, y.kind, y.shape, float64 if y.dtype.kind == "f" else y.dtype)
-                for y in node.outputs
-            )
-            for old, new in zip(node.outputs, twin.outputs, strict=True):
-                twins[old], new.node = new, twin
-            nodes.append(twin)
-        outputs = [twins.get(y, y) for y in program.outputs]
-        self._program = replace(program, nodes=nodes, outputs=outputs)
+        outputs = transform(program.outputs, _widen, updates=False)
+        self._program = replace(program, nodes=needed_nodes(outputs), outputs=outputs)
 
     def run(self, leaf: Variable, value: Array, everything: bool = False) -> Sequence[Array]:
         """The outputs, or with `everything` the results of every op, with one leaf replaced."""
@@ -97,6 +84,21 @@ class Widened:
         if everything:
             program = replace(program, outputs=[y for node in program.nodes for y in node.outputs])
         return evaluate(program, self._given | {leaf: value}, self._sizes)
+
+
+def _widen(node: Node, inputs: Variables) -> Variables:
+    """A copy with float64 results. It is not inferred, since its op may refuse that dtype."""
+    op = node.op
+    if op.config.fields().get("dtype") in ("float16", "float32"):
+        op = op.replace(dtype="float64")
+    copy = replace(node, op=op, inputs=tuple(inputs))
+    copy.outputs = tuple(
+        Variable(y.tape, y.kind, y.shape, float64 if y.dtype.kind == "f" else y.dtype)
+        for y in node.outputs
+    )
+    for y in copy.outputs:
+        y.node = copy
+    return copy.outputs
 
 
 def run_over_garbage(executor: Executor, feeds: Feeds | None, byte: int) -> Any:

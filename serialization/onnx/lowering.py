@@ -1,18 +1,19 @@
 """Takes a program down to the ops that have exporters, and no further. Training mode is off."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from sdgraph.base.errors import UnsupportedError
 from sdgraph.compiler.passes.cse import share
+from sdgraph.compiler.passes.expand import expand_in
 from sdgraph.compiler.passes.fold import fold
 from sdgraph.compiler.passes.lower_loops import nest
 from sdgraph.compiler.passes.prune import prune
 from sdgraph.compiler.program import Program, Repeat, rewrite
-from sdgraph.graph.inference import expand_node
 from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import literal_of
 from sdgraph.graph.subgraph import formal
-from sdgraph.graph.tape import Tape, recording, recording_of
+from sdgraph.graph.tape import Tape, on_tape
 from sdgraph.graph.variable import Node
 from sdgraph.graph.walk import needed_nodes
 from sdgraph.ops.control.branching import Cond
@@ -22,9 +23,9 @@ from sdgraph.serialization.onnx.exporters.table import REWRITES, has_exporter
 
 def lower(program: Program) -> Program:
     """The mode is folded first too, since it decides whether a batch norm can leave whole."""
-    program = rewrite(fold(program, training=False), _expand)
+    program = rewrite(fold(program, training=False), partial(_expand, program))
     program = share(fold(program, training=False))
-    return prune(rewrite(nest(program, lower), _lower_branches))
+    return prune(rewrite(nest(program, lower), partial(_lower_branches, program)))
 
 
 def require_exporters(program: Program) -> None:
@@ -47,7 +48,7 @@ def _all_nodes(program: Program) -> Iterator[Node]:
             yield from _all_nodes(side)
 
 
-def _expand(node: Node, inputs: Variables) -> Variables | None:
+def _expand(program: Program, node: Node, inputs: Variables) -> Variables | None:
     op = node.op
     if isinstance(op, Cond):
         known = literal_of(inputs[0])
@@ -57,20 +58,20 @@ def _expand(node: Node, inputs: Variables) -> Variables | None:
         return None
     if type(op) in REWRITES:
         return REWRITES[type(op)](op, *inputs)
-    return expand_node(node, inputs) if op.defines("expand") else None
+    return expand_in(program, node, inputs) if op.defines("expand") else None
 
 
-def _lower_branches(node: Node, inputs: Variables) -> Variables | None:
+def _lower_branches(program: Program, node: Node, inputs: Variables) -> Variables | None:
     if not isinstance(node.op, Cond):
         return None
     (flag, *operands), graph = inputs, inputs[0].graph
-    given = [*operands, *recording_of(graph).loop_indices]  # random ops draw by these indices
-    with recording(graph, tape=Tape(graph, graph.tape)) as tape:
+    given = [*operands, *program.loop_indices]  # random ops draw by these indices
+    with on_tape(Tape(graph, graph.tape)) as tape:
         formals = [formal(tape, x) for x in given]
         config = node.op.config
         results = [side(*formals[: len(operands)]) for side in (config.if_true, config.if_false)]
-    with recording(graph, loop_indices=tuple(formals[len(operands) :])):
-        sides = [lower(Program(tape, needed_nodes(each), each, {})) for each in results]
+    indices = formals[len(operands) :]
+    sides = [lower(Program(tape, needed_nodes(ys), ys, {}, loop_indices=indices)) for ys in results]
     leaves = list(dict.fromkeys(leaf for side in sides for leaf in side.leaves()))
     actual = dict(zip(formals, given, strict=True))
     branch = Branch(sides, leaves)

@@ -18,7 +18,7 @@ from sdgraph.compiler.fusion.ordering import Commit, order_groups
 from sdgraph.compiler.planning.costs import elements_touched
 from sdgraph.compiler.program import Program, Repeat
 from sdgraph.graph.kinds import AnchorOp, EditOp, ElementwiseOp, IndexMapOp
-from sdgraph.graph.tape import Tape, recording
+from sdgraph.graph.tape import Tape, on_behalf_of, on_tape
 from sdgraph.graph.variable import PHASES, Node, Phase, Variable
 from sdgraph.graph.walk import needed_nodes
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
@@ -181,7 +181,7 @@ def _loop_tasks(
     inputs = [tensors[underlying(x)] for x in node.inputs]
     outputs, count = [tensors[y] for y in node.outputs], len(op.carried)
     body, graph = op.body, op.body.graph
-    with recording(graph, tape=Tape(graph, body.tape), expanding=node) as tape:
+    with on_tape(Tape(graph, body.tape)) as tape, on_behalf_of(node):
         stores = [graph.add_node(_StoreRow(), [row, op.position]) for row in body.outputs]
     rows = [store.outputs[0] for store in stores]
     body = replace(body, tape=tape, nodes=[*body.nodes, *stores], outputs=rows)
@@ -209,7 +209,7 @@ def _with_copies(program: Program) -> Program:
         edits = node and isinstance(node.op, EditOp) and underlying(node.inputs[0]) is state
         return underlying(value) if edits and underlying(value) not in kept else copy(value)
 
-    with recording(graph, tape=Tape(graph, program.tape)) as tape:
+    with on_tape(Tape(graph, program.tape)) as tape:
         outputs = [copy(y) if underlying(y) in program.updates else y for y in program.outputs]
         updates = {state: own(state, value) for state, value in program.updates.items()}
     return replace(program, tape=tape, nodes=nodes, outputs=outputs, updates=updates)

@@ -2,6 +2,7 @@
 
 from sdgraph.compiler.program import Program, rewrite
 from sdgraph.graph.inference import expand_node
+from sdgraph.graph.kinds import IterationOp
 from sdgraph.graph.op import Variables
 from sdgraph.graph.variable import Node
 
@@ -12,6 +13,12 @@ def expand(program: Program, *, for_numpy: bool) -> Program:
     def rule(node: Node, inputs: Variables) -> Variables | None:
         op = node.op
         runs = op.has_kernel(inputs) and (op.defines("reference") or not for_numpy)
-        return expand_node(node, inputs) if op.defines("expand") and not runs else None
+        return expand_in(program, node, inputs) if op.defines("expand") and not runs else None
 
     return rewrite(program, rule)
+
+
+def expand_in(program: Program, node: Node, inputs: Variables) -> Variables:
+    """The expansion of one of the program's nodes, given the loop indices if it takes them."""
+    indices = program.loop_indices if isinstance(node.op, IterationOp) else ()
+    return expand_node(node, [*inputs, *indices])

@@ -13,7 +13,7 @@ from sdgraph.compiler.program import Program, Repeat, rewrite
 from sdgraph.graph.kinds import LoopOp
 from sdgraph.graph.op import Variables
 from sdgraph.graph.subgraph import formal
-from sdgraph.graph.tape import Tape, recording, recording_of
+from sdgraph.graph.tape import Tape, on_tape
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.graph.walk import needed_nodes, needed_variables
 
@@ -27,7 +27,8 @@ def nest(program: Program, lower: Callable[[Program], Program]) -> Program:
     def rule(node: Node, inputs: Variables) -> Variables | None:
         if not isinstance(node.op, LoopOp):
             return None
-        found = _repeat(node.op, inputs, [y for y in node.outputs if y in used], node, lower)
+        wanted = [y for y in node.outputs if y in used]
+        found = _repeat(node.op, inputs, program.loop_indices, wanted, node, lower)
         return [
             found[y] if y in found else y.graph.literal(0, y.dtype, y.shape) for y in node.outputs
         ]
@@ -38,14 +39,14 @@ def nest(program: Program, lower: Callable[[Program], Program]) -> Program:
 def _repeat(
     op: LoopOp,
     inputs: Variables,
+    outer_indices: Variables,
     wanted: Variables,
     node: Node,
     lower: Callable[[Program], Program],
 ) -> dict[Variable, Variable]:
-    """Add the `Repeat` for a loop, and give its output for each of the loop's that it has."""
+    """Add the `Repeat` for a loop. The result maps the loop's live outputs to the new node's."""
     graph = node.outputs[0].graph
-    outer_indices = recording_of(graph).loop_indices
-    with recording(graph, tape=Tape(graph, graph.tape)) as tape:
+    with on_tape(Tape(graph, graph.tape, "scratch")) as tape:
         position = formal(tape, ArrayType((), int32))
         formals = [
             formal(tape, x) for x in (*node.outputs[1 : op.carried + 1], *inputs[op.carried :])
@@ -61,9 +62,9 @@ def _repeat(
 
     body = Program(tape, [], [rows[y] for y in stacks], dict(zip(state, results, strict=False)))
     body = _live_part(body, [*kept, position])  # random ops use the position only once expanded
-    body = replace(body, nodes=needed_nodes(body.results))
-    with recording(graph, loop_indices=(*indices, position) if op.indexed else tuple(indices)):
-        body = _live_part(lower(body), kept)
+    counting = [*indices, position] if op.indexed else indices
+    body = replace(body, nodes=needed_nodes(body.results), loop_indices=counting)
+    body = _live_part(lower(body), kept)
 
     leaves = dict.fromkeys([*kept, *body.leaves()])
     carried = [x for x in leaves if x in state]

@@ -7,6 +7,7 @@ from sdgraph.compiler.program import Program, rewrite
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import CheckOp, LoopOp
 from sdgraph.graph.op import Variables
+from sdgraph.graph.transform import copy_node
 from sdgraph.graph.variable import Node, Variable
 
 
@@ -29,14 +30,12 @@ def check_for_nan(program: Program) -> Program:
     def rule(node: Node, inputs: Variables) -> Variables | None:
         if node not in unchecked or not node.inputs:
             return None
-        copy = program.graph.add_node(node.op, inputs, like=node)
-        unchecked.discard(copy)
         backward = node.phase == "backward" and node.origin != node.op.name
         check = _NanCheck(name=f"the gradient of {node.origin}" if backward else node.origin)
 
         def checked(y: Variable) -> Variable:
             return check.single(y, y == y) if y.dtype.kind == "f" else y
 
-        return [checked(y) for y in copy.outputs]
+        return [checked(y) for y in copy_node(node, inputs)]
 
     return rewrite(program, rule)

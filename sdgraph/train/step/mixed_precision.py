@@ -9,6 +9,8 @@ as the loss; and the results of ops that can outgrow float16 or that the library
 with all that is made of them up to the next product.
 """
 
+import functools
+
 import numpy as np
 
 from sdgraph.base.dtypes import float16, float32
@@ -16,79 +18,41 @@ from sdgraph.graph.inference import expand_node
 from sdgraph.graph.kinds import EpilogueOp, InlineOp
 from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import cast, literal_of
-from sdgraph.graph.subgraph import Subgraph
-from sdgraph.graph.tape import new_tape, recording
+from sdgraph.graph.subgraph import subgraphs_of
+from sdgraph.graph.tape import on_new_tape
+from sdgraph.graph.transform import copy_node, keep, transform
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.graph.walk import needed_nodes
 
-#: The ops whose results or derivatives leave float16's range for ordinary inputs.
-WIDE_RANGE = frozenset(
-    {"exp", "exp2", "expm1", "sinh", "cosh", "tan", "log", "log1p", "log2", "log10"}
-    | {"power", "integer_power", "square", "sqrt", "rsqrt", "reciprocal"}
-    | {"sum", "vector_norm", "prod", "running_sum", "running_product"}
-)
-
 
 class HalfPrecision:
-    """Maps variables to their mixed-precision copies, which have the same dtypes."""
+    """Maps variables to their mixed-precision copies, which have the same dtypes.
+
+    It applies two rules: one opens the layers, and the other rounds the activations.
+    """
 
     def __init__(self, loss: Variable) -> None:
-        self._opening = _Opening({node for node in needed_nodes([loss]) if _is_layer(node)})
-        self._rounding = _Rounding(_nodes_to_round(needed_nodes([self._opening(loss)])))
+        self._layers = {node for node in needed_nodes([loss]) if _is_layer(node)}
+        self._opened: dict[Variable, Variable] = {}
+        self._rounded: dict[Variable, Variable] = {}
+        self._cast = functools.cache(cast)  # one conversion for all the readers of a value
+        self._to_round = _nodes_to_round(needed_nodes(transform([loss], self._open, self._opened)))
 
     def __call__(self, variable: Variable) -> Variable:
         """The copy of the loss, or of a metric, which shares the loss's nodes."""
-        return self._rounding(self._opening(variable))
+        opened = transform([variable], self._open, self._opened)
+        return self._cast(transform(opened, self._round, self._rounded)[0], variable.dtype)
 
+    def _open(self, node: Node, inputs: Variables) -> Variables | None:
+        return expand_node(node, inputs) if node in self._layers else None
 
-class _Rewriting:
-    """Changes the `chosen` nodes, and copies what depends on them, state updates included."""
-
-    def __init__(self, chosen: set[Node]) -> None:
-        self._chosen = chosen
-        self._copies: dict[Variable, Variable] = {}
-        self._restored: dict[Variable, Variable] = {}
-        self._copied_updates: set[int] = set()
-
-    def __call__(self, variable: Variable) -> Variable:
-        graph = variable.graph
-        for node in needed_nodes([variable]):
-            affected = node in self._chosen or any(x in self._copies for x in node.inputs)
-            if affected and node.outputs[0] not in self._copies:
-                outputs = self._change(node) if node in self._chosen else self._copy(node)
-                self._copies.update(zip(node.outputs, outputs, strict=True))
-        for number, (state, value, trigger) in enumerate(graph.updates):
-            if trigger in self._copies and number not in self._copied_updates:
-                self._copied_updates.add(number)
-                graph.add_update(state, self(value), self._copies[trigger])
-        return self._as_declared(variable)
-
-    def _change(self, node: Node) -> Variables:
-        raise NotImplementedError
-
-    def _copy(self, node: Node) -> Variables:
-        inputs = [self._as_declared(x) for x in node.inputs]
-        return node.outputs[0].graph.add_node(node.op, inputs, like=node).outputs
-
-    def _as_declared(self, x: Variable) -> Variable:
-        if x not in self._restored:
-            self._restored[x] = cast(self._copies.get(x, x), x.dtype)
-        return self._restored[x]
-
-
-class _Opening(_Rewriting):
-    def _change(self, node: Node) -> Variables:
-        return expand_node(node, [self._as_declared(x) for x in node.inputs])
-
-
-class _Rounding(_Rewriting):
-    def _change(self, node: Node) -> Variables:
-        inputs = [self._copies.get(x, x) for x in node.inputs]
-        if _is_opaque(node) or any(x.dtype == float32 for x in inputs):
-            outputs = self._copy(node)
-        else:
-            outputs = node.outputs[0].graph.add_node(node.op, inputs, like=node).outputs
-        pairs = zip(node.outputs, outputs, strict=True)
+    def _round(self, node: Node, inputs: Variables) -> Variables:
+        rounds = node in self._to_round
+        if not rounds or _is_opaque(node) or any(x.dtype == float32 for x in inputs):
+            inputs = [self._cast(x, old.dtype) for x, old in zip(inputs, node.inputs, strict=True)]
+        if not rounds:
+            return keep(node, inputs)
+        pairs = zip(node.outputs, copy_node(node, inputs), strict=True)
         return [cast(new, float16) if old.dtype == float32 else new for old, new in pairs]
 
 
@@ -111,8 +75,8 @@ def _nodes_to_round(nodes: list[Node]) -> set[Node]:
             activations.update(results)
         if node not in products and (
             any(x in wide or _overflows(x) for x in node.inputs)
-            or (active and (_is_opaque(node) or node.op.name in WIDE_RANGE))
-            or (node.op.name == "divide" and node.inputs[1] in activations)
+            or (active and _is_opaque(node))
+            or any(node.inputs[n] in activations for n in node.op.wide_range_inputs)
         ):
             wide.update(results)
         elif active and results:
@@ -124,16 +88,14 @@ def _has_product(node: Node) -> bool:
     """Whether it is a matrix product or a convolution, or a composite with one inside."""
     if isinstance(node.op, EpilogueOp | InlineOp) or not node.op.defines("expand"):
         return isinstance(node.op, EpilogueOp)
-    graph = node.outputs[0].graph
-    with recording(graph, tape=new_tape(graph)):
+    with on_new_tape(node.outputs[0].graph, "scratch"):
         pieces = needed_nodes(expand_node(node, node.inputs), set(node.inputs))
         return any(map(_has_product, pieces))
 
 
 def _is_opaque(node: Node) -> bool:
     """Whether its op was written, or its subgraph traced, for the dtypes that it has now."""
-    fields = node.op.config.fields().values()
-    return not node.op.takes_any_float or any(isinstance(x, Subgraph) for x in fields)
+    return not node.op.takes_any_float or bool(subgraphs_of(node.op))
 
 
 def _overflows(x: Variable) -> bool:

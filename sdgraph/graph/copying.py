@@ -1,0 +1,69 @@
+"""Copies into another graph, which then holds no reference to the first."""
+
+from collections.abc import Callable
+
+from sdgraph.base import dims
+from sdgraph.base.dims import Dim, Size
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.op import Variables
+from sdgraph.graph.subgraph import map_subgraphs
+from sdgraph.graph.tape import top_level
+from sdgraph.graph.transform import Rule, copy_node, transform
+from sdgraph.graph.variable import Node, Variable
+
+
+def copy_leaf(leaf: Variable, target: Graph) -> Variable:
+    """Add a leaf like `leaf` to `target`, with the same name and value."""
+    shape = tuple(_owned_by(target, size) for size in leaf.shape)
+    new = target.add_leaf(leaf.kind, leaf.name, shape, leaf.dtype, leaf.cell and leaf.cell.read())
+    new.frozen, new.initializer = leaf.frozen, leaf.initializer
+    new._axis_roles = leaf._axis_roles
+    return new
+
+
+def moving_to(target: Graph, rule: Rule | None = None) -> Rule:
+    """The rule that copies each node into `target`, with its subgraphs and its symbolic sizes.
+
+    `rule` is asked first, for the nodes inside subgraphs too.
+    """
+
+    def own(dim: Dim) -> Size:
+        return _owned_by(target, dim)
+
+    def move(node: Node, inputs: Variables) -> Variables:
+        if rule and (outputs := rule(node, inputs)):
+            return outputs
+        op = map_subgraphs(node.op, lambda subgraph: subgraph.transformed(move, own, target))
+        return copy_node(node, inputs, op.map_dims(own), target)
+
+    return move
+
+
+def copy_graph(
+    graph: Graph, leaf: Callable[[Variable, Graph], Variable] = copy_leaf, rule: Rule | None = None
+) -> Graph:
+    """A new graph with the same names, values, updates, outputs and random draws.
+
+    Args:
+        leaf: takes each leaf and the new graph, and gives the variable that stands for it there.
+        rule: may build something else in place of a node.
+    """
+    target = Graph(graph.seed)
+    target.stream_count = graph.stream_count
+    target.names.generate_after(graph.names)
+    computed = [output for node in graph.nodes for output in node.outputs]
+    with top_level(target):
+        with graph._lock.held():  # so that the values are those of one step
+            copies = {old: leaf(old, target) for old in graph.leaves}
+        transform(computed, moving_to(target, rule), copies, updates=False)
+        for update in graph.updates:
+            target.add_update(*(copies[x] for x in update))
+    for old in computed:
+        if copies[old].name not in graph:  # a rule may give a variable that has its name already
+            copies[old].rename(old.name)
+    target.outputs = [copies[output] for output in graph.outputs]
+    return target
+
+
+def _owned_by(graph: Graph, size: Size) -> Size:
+    return dims.substitute(size, {s.name: dims.symbol(s.name, graph) for s in dims.symbols(size)})
