@@ -63,7 +63,7 @@ class Form:
 
 
 def refilled(nested: Any, values: Iterator[Any]) -> Any:
-    """`nested` with `values` for its `Form`'s. A part that does not change is the same object."""
+    """`nested` with its values replaced in order. An unchanged container stays the same object."""
     if not isinstance(nested, Mapping | tuple | list):
         return None if nested is None else next(values)
     old = list(nested.values() if isinstance(nested, Mapping) else nested)

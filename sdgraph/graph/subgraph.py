@@ -26,7 +26,7 @@ from sdgraph.graph.walk import needed_nodes
 
 
 def formal(tape: Tape, like: ArrayType | Variable) -> Variable:
-    """An input of the piece of graph on `tape`."""
+    """A formal argument, with the type of `like`, of the function that `tape` records."""
     variable = Variable(tape, "placeholder", like.shape, like.dtype)
     variable._name = "argument"
     return variable
@@ -49,9 +49,9 @@ class Subgraph(Tagged):
         outputs: Variables,
         originals: Mapping[Variable, Variable],
     ) -> Subgraph:
-        """A copy of the nodes between `inputs`, which must be all that they read, and `outputs`.
+        """Copy the nodes between `inputs` and `outputs`, which must read nothing else.
 
-        A key of `originals` is read as its value.
+        `originals` maps each stand-in of `trace_call` to the input that it stands for.
         """
         with _own_tape(graph) as tape:
             formals = [formal(tape, like) for like in inputs]
@@ -224,9 +224,10 @@ def trace_call(graph: Graph, function: Callable[..., Variables], operands: Seque
 
 
 class Trace:
-    """What a function built. `captured` are the outer variables that it used.
+    """What a function built, before it is closed into a subgraph.
 
-    `originals` has the outer variable behind each stand-in that the function was given.
+    Attributes:
+        captured: its free variables, which are the outer ones that it used.
     """
 
     def __init__(
@@ -251,7 +252,7 @@ class Trace:
         self.captured = [variable for variable, outer in used.items() if outer]
 
     def subgraph(self, captured: Variables | None = None) -> Subgraph:
-        """The subgraph that takes the function's inputs, then `captured` or those that it used."""
+        """The subgraph. It takes the function's inputs, then `captured`, by default its own."""
         extra = self.captured if captured is None else captured
         return Subgraph.close(self._graph, [*self.inputs, *extra], self.outputs, self._originals)
 

@@ -30,9 +30,10 @@ def needed_variables(outputs: Sequence[Variable]) -> set[Variable]:
 
 
 def require_own_uses(variables: Iterable[Variable], nodes: Iterable[Node]) -> None:
-    """Refuse to follow a backprop op's output into uses that `sd.grad` added, and not the user.
+    """Raise if a variable is a backprop op's output that other gradients among `nodes` read too.
 
-    Every other gradient is a variable of its own, which has no such uses.
+    To differentiate for it, or to replace it, would reach those readers and not only the user's.
+    Every other gradient is a variable of its own, which only the user reads.
     """
     made = {x for x in variables if x.node and x.node.op.is_backprop and x.node.phase == "backward"}
     for node in nodes if made else ():

@@ -1,4 +1,4 @@
-"""Merges nodes that apply equal ops to the same inputs."""
+"""Common subexpression elimination: merges nodes that apply equal ops to the same inputs."""
 
 from collections.abc import Hashable
 

@@ -82,7 +82,7 @@ def _repeat(
 
 
 def _live_part(body: Program, kept: Iterable[Variable]) -> Program:
-    """`body` with only the updates that its outputs or the `kept` values depend on, at any step."""
+    """Dead code elimination across steps: keep what the outputs and `kept` ever depend on."""
     live: set[Variable] = set()
     pending = [*body.outputs, *kept]
     while pending:
