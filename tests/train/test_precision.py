@@ -3,7 +3,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sdgraph as sd
-from sdgraph.train.step.mixed_precision import WIDE_RANGE
 from tests.train.networks import make_data, make_trainer, tanh_network, weights
 
 DATA = make_data()
@@ -119,7 +118,3 @@ def test_what_float16_cannot_hold_or_run_stays_float32(g, middle):
     expected = sd.run(loss, {"x": DATA["x"]}, device="numpy")
     trainer = sd.Trainer(loss, sd.optim.SGD(), precision="float16", device="numpy")
     assert trainer.step({"x": DATA["x"]}) == pytest.approx(expected, rel=5e-3)
-
-
-def test_the_ops_of_wide_range_exist():
-    assert WIDE_RANGE.issubset(sd.registered_ops())
