@@ -15,7 +15,8 @@ from sdgraph.graph.variable import Node, Variable
 def copy_leaf(leaf: Variable, target: Graph) -> Variable:
     """Add a leaf like `leaf` to `target`, with the same name and value."""
     shape = tuple(_owned_by(target, size) for size in leaf.shape)
-    new = target.add_leaf(leaf.kind, leaf.name, shape, leaf.dtype, leaf.cell and leaf.cell.read())
+    value = None if leaf.cell is None else leaf.cell.read()
+    new = target.add_leaf(leaf.kind, leaf.name, shape, leaf.dtype, value)
     new.frozen, new.initializer = leaf.frozen, leaf.initializer
     new._axis_roles = leaf._axis_roles
     return new
