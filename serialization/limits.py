@@ -28,7 +28,8 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except FormatError as error:
-        error.args = (f"cannot load {path}: {error}",)
+        if not str(error).startswith("cannot load "):  # an inner block knows the file better
+            error.args = (f"cannot load {path}: {error}",)
         raise
 
 

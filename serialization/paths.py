@@ -25,17 +25,17 @@ class FileInUseError(PermissionError):
     """A file was written, but could not take the place of one that another program has open."""
 
 
-def as_path(path: PathLike) -> Path:
-    """`path`, which if it exists is a regular file: never a folder, a pipe or a device."""
+def as_path(path: PathLike, *, folder: bool = False) -> Path:
+    """`path`, checked to be no pipe or device, and no folder unless `folder` allows one."""
     try:
         found = Path(os.fsdecode(path))
     except TypeError:
         raise ConfigError(f"path must be a string or a Path, got {path!r:.80}") from None
     if "\0" in str(found):
         raise ConfigError(f"a path cannot hold a null character, got {path!r}")
-    if found.is_dir():
+    if found.is_dir() and not folder:
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(found))
-    if found.exists() and not found.is_file():
+    if found.exists() and not (found.is_file() or found.is_dir()):
         raise ConfigError(f"{found} is a pipe or a device; give the path of a regular file")
     return found
 

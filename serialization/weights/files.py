@@ -1,29 +1,24 @@
-"""Weights without their graph, in npz and safetensors files. Loading is all or nothing."""
+"""Saves and loads weights without their graph. Loading is all or nothing."""
 
+import os
 import warnings
-from collections.abc import Callable, Container, Mapping
-from contextlib import AbstractContextManager
-from pathlib import Path
+from collections.abc import Container, Mapping
 from typing import Literal, NamedTuple, get_args
 
-from sdgraph.base.dtypes import Array, to_array
+from sdgraph.base.dtypes import to_array
 from sdgraph.base.errors import ConfigError, DTypeError, FormatError, GraphError
-from sdgraph.graph.cell import Cell
 from sdgraph.graph.graph import Graph
-from sdgraph.graph.variable import Variable
-from sdgraph.ops.random_bits import COUNTER, RANK
+from sdgraph.graph.selection import Only, select_variables
 from sdgraph.serialization import npz, safetensors_file
-from sdgraph.serialization.limits import reading
 from sdgraph.serialization.paths import PathLike, as_path
 from sdgraph.serialization.sdg.files import require_graph
-from sdgraph.serialization.sdg.private import left_out
 from sdgraph.serialization.snapshot import snapshot
 from sdgraph.serialization.weights.arrangement import Arrangement, Entry, unchanged
+from sdgraph.serialization.weights.sources import cell_of, open_source, weights_of
 from sdgraph.serialization.weights.torch_layout import Flattened, TorchLayout
 from sdgraph.serialization.weights.torch_names import dotted_entries, is_ignored, torch_entries
 
 Layout = Literal["native", "torch", "dotted"]
-_Source = safetensors_file.TensorFile | npz.Archive
 
 
 class Unmatched(NamedTuple):
@@ -33,57 +28,61 @@ class Unmatched(NamedTuple):
     unexpected: list[str]
 
 
-class _Format(NamedTuple):
-    open: Callable[[Path], AbstractContextManager[_Source]]
-    write: Callable[[Path, Mapping[str, Array]], None]
-    takes_name: Callable[[str], bool]
-
-
-_FORMATS = {
-    ".npz": _Format(npz.open_archive, npz.write_archive, npz.is_member_name),
-    ".safetensors": _Format(
-        safetensors_file.open_tensors,
-        safetensors_file.write_tensors,
-        safetensors_file.is_tensor_name,
-    ),
+#: For each suffix, what writes such a file, and what says whether it can hold a name.
+_WRITERS = {
+    ".npz": (npz.write_archive, npz.is_member_name),
+    ".safetensors": (safetensors_file.write_tensors, safetensors_file.is_tensor_name),
 }
 
 
 def save_weights(
-    graph: Graph, path: PathLike, *, layout: Layout = "native", flattened: Flattened | None = None
+    graph: Graph,
+    path: PathLike,
+    only: Only | None = None,
+    *,
+    layout: Layout = "native",
+    flattened: Flattened | None = None,
 ) -> None:
     """Write the parameters and states, by name, to an `.npz` or `.safetensors` file.
 
-    `layout` and `flattened` are those of `load_weights`.
+    `only` picks some of them: variables, names or shell patterns. `layout` and `flattened` are
+    those of `load_weights`.
     """
     _check_arguments(graph, layout, flattened)
     path = as_path(path)
-    file_format = _format_of(path)
+    if path.suffix.lower() not in _WRITERS:
+        raise FormatError(f"weights are saved to an .npz or .safetensors file, got {path.name!r}")
+    write, takes_name = _WRITERS[path.suffix.lower()]
     with snapshot(graph):
-        entries = _entries(graph, layout)
+        entries = _entries(graph, layout, only)
         arrangements = _arrangements(graph, entries, layout, flattened)
         values = {
-            name: [_cell(x).read() for x in entry.variables] for name, entry in entries.items()
+            name: [cell_of(x).read() for x in entry.variables] for name, entry in entries.items()
         }
     for name in entries:
-        if not file_format.takes_name(name):
+        if not takes_name(name):
             raise GraphError(f"a {path.suffix} file cannot hold the name {name!r:.80}; rename it")
-    file_format.write(path, {name: arrangements[name].to_file(values[name]) for name in entries})
+    write(path, {name: arrangements[name].to_file(values[name]) for name in entries})
 
 
 def load_weights(
     graph: Graph,
     path: PathLike,
+    only: Only | None = None,
     *,
     strict: bool = True,
     layout: Layout = "native",
     flattened: Flattened | None = None,
 ) -> Unmatched:
-    """Set the parameters and states from an `.npz` or `.safetensors` file, by name.
+    """Set the parameters and states from stored ones, by name.
 
     A mismatch raises `FormatError` with every name at fault, and changes nothing.
 
     Args:
+        path: an `.npz`, `.safetensors` or `.sdg` file, a JSON index of safetensors shards, or a
+            model's folder as Hugging Face's `save_pretrained` writes it.
+        only: the weights to set, as variables, names or shell patterns. The file's other tensors
+            are passed over.
         strict: if False, pass over the names that only one side has. They are returned.
         layout: `"torch"` reads a `state_dict`: dots for slashes, and PyTorch's order of axes.
             `"dotted"` has the dots, but our order of axes, as GPT-2's files do.
@@ -91,24 +90,24 @@ def load_weights(
             dense layer: `"channels_first"`, as they usually are, or `"channels_last"`.
     """
     _check_arguments(graph, layout, flattened)
-    path = as_path(path)
-    with reading(path), _format_of(path).open(path) as source:
-        names = set(source.names)
-        entries = _entries(graph, layout, names)
+    with open_source(path) as source:
+        tensors, names = source.tensors, source.stored_as
+        entries = _entries(graph, layout, only, names)
         matched = {name: entry for name, entry in entries.items() if name in names}
+        unused = set(tensors.names) - {names[name] for name in matched}
         unmatched = Unmatched(
             [name for name in entries if name not in names],
-            sorted(n for n in names - set(entries) if layout != "torch" or not is_ignored(n)),
+            sorted(n for n in unused if only is None and not (layout == "torch" and is_ignored(n))),
         )
         arrangements = _arrangements(graph, matched, layout, flattened)
         problems = _describe(unmatched) if strict else []
         arrays, integers = {}, []
         for name, (variables, _) in matched.items():
-            wanted, found = arrangements[name].file_shape, source.shape(name)
+            wanted, found = arrangements[name].file_shape, tensors.shape(names[name])
             if found != wanted:
                 problems.append(f"misshapen: {name!r} must be {wanted}, got {found}")
                 continue
-            stored = source.read(name)
+            stored = tensors.read(names[name])
             if stored.dtype.kind in "iu" and variables[0].dtype.kind == "f":
                 integers.append(f"{name!r} ({stored.dtype.name})")
             parts = arrangements[name].from_file(stored, variables)
@@ -119,6 +118,7 @@ def load_weights(
                 problems.append(f"wrong dtype: {name!r}: {error}")
         if problems:
             raise FormatError("\n  ".join(["its weights do not fit the graph", *problems]))
+    path = os.fsdecode(path)
     if entries and not matched:
         warnings.warn(f"no name in {path} is a weight's, so nothing was loaded", stacklevel=2)
     if integers:
@@ -131,17 +131,8 @@ def load_weights(
         )
     with graph._lock.held():
         for variable, array in arrays.items():
-            _cell(variable).write(array)
+            cell_of(variable).write(array)
     return unmatched
-
-
-def _format_of(path: Path) -> _Format:
-    if path.suffix.lower() not in _FORMATS:
-        raise FormatError(
-            f"a file of weights must end in .npz or .safetensors, got {path.name!r}; pickles are "
-            "never read, so write a state_dict with safetensors.torch.save_file"
-        )
-    return _FORMATS[path.suffix.lower()]
 
 
 def _check_arguments(graph: Graph, layout: Layout, flattened: Flattened | None) -> None:
@@ -156,17 +147,22 @@ def _check_arguments(graph: Graph, layout: Layout, flattened: Flattened | None) 
         )
 
 
-def _entries(graph: Graph, layout: Layout, present: Container[str] = ()) -> dict[str, Entry]:
-    """The model's own parameters and states, by their names in a file."""
-    omitted = left_out(graph)
-    weights = [
-        x
-        for x in graph.leaves
-        if x.kind in ("parameter", "state") and x not in omitted and x.name not in (COUNTER, RANK)
-    ]
+def _entries(
+    graph: Graph, layout: Layout, only: Only | None, present: Container[str] = ()
+) -> dict[str, Entry]:
+    """The weights that `only` picks, by their names in a file that has the names `present`."""
+    weights = weights_of(graph)
     if layout == "native":
-        return {x.name: Entry((x,)) for x in weights}
-    return torch_entries(weights, present) if layout == "torch" else dotted_entries(weights)
+        entries = {x.name: Entry((x,)) for x in weights}
+    else:
+        entries = torch_entries(weights, present) if layout == "torch" else dotted_entries(weights)
+    picked = set(select_variables(weights, only))
+    entries = {name: x for name, x in entries.items() if not picked.isdisjoint(x.variables)}
+    for name, (variables, _) in entries.items():
+        if not picked.issuperset(variables):
+            together = ", ".join(x.name for x in variables)
+            raise ConfigError(f"only= must pick all or none of {together}, which share {name!r}")
+    return entries
 
 
 def _arrangements(
@@ -184,9 +180,5 @@ def _describe(unmatched: Unmatched) -> list[str]:
     ]
     if {name.replace("/", ".") for name in unmatched.missing} & set(unmatched.unexpected):
         return [*lines, "these look like PyTorch's names; pass layout='torch'"]
-    return [*lines, "strict=False passes over these names"] if lines else []
-
-
-def _cell(variable: Variable) -> Cell:
-    assert variable.cell is not None
-    return variable.cell
+    advice = "strict=False passes over these names, and only= picks the weights to load"
+    return [*lines, advice] if lines else []
