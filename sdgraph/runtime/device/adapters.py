@@ -14,7 +14,7 @@ import numpy as np
 from sdgraph.base.device_info import METAL_STORAGE_BUFFERS, DeviceInfo
 from sdgraph.base.errors import DeviceError
 from sdgraph.base.interrupts import Uninterrupted
-from sdgraph.runtime.device.wgpu_internals import look_up_plain_c_types
+from sdgraph.runtime.device.wgpu_internals import speed_up_c_types
 
 DRIVER_ADVICE = (
     "install your GPU's Vulkan, Metal or Direct3D 12 driver, or a software one "
@@ -76,7 +76,7 @@ def _adapters() -> list[Any]:
     import wgpu
 
     _first_process.append(os.getpid())
-    look_up_plain_c_types()
+    speed_up_c_types()
     if os.name == "posix":  # without it, Mesa complains on every start in a container
         os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
     logger = logging.getLogger("wgpu")

@@ -15,6 +15,7 @@ from sdgraph.base.errors import DeviceError, Error
 from sdgraph.kernels.codegen.storage import from_stored, stored_bytes
 from sdgraph.runtime.device.gpu import Binding, Gpu, Pipeline
 from sdgraph.runtime.device.memory import Handle
+from sdgraph.runtime.device.wgpu_internals import map_for_reading
 
 #: The command buffers of one submission: two for each compute pass, and at most one for each copy.
 #: Metal loses the device at 4,096 that are not yet submitted, and each holds up to 40 KB.
@@ -216,8 +217,7 @@ class Commands:
             self._copy(array.buffer, staging, offset, array.nbytes)
         self._send(lambda encoder: encoder.copy_buffer_to_buffer(gpu.count.raw, 0, staging, 0, 4))
         try:
-            # Plain "READ" would first make an empty submission, and ours has just been made.
-            staging.map_sync("READ_NOSYNC", 0, offsets[-1])
+            map_for_reading(staging, offsets[-1])
         except BaseException as error:
             gpu.forget_staging()  # it may still become mapped, and could then not be used
             if type(error) is RuntimeError:  # how wgpu reports a device lost during the wait

@@ -251,12 +251,6 @@ class Gpu:
                 "read-back are lost"
             )
 
-    def timestamp_period(self) -> float:
-        """The seconds in one tick of a timestamp, which wgpu's Python interface does not give."""
-        from wgpu.backends.wgpu_native._ffi import lib
-
-        return float(lib.wgpuQueueGetTimestampPeriod(self.raw.queue._internal)) * 1e-9
-
     def _wait(self) -> None:
         try:
             self.raw.queue.on_submitted_work_done_sync()

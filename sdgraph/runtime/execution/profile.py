@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from sdgraph.base.tables import table
 from sdgraph.compiler.plan import Dispatch
 from sdgraph.runtime.device.commands import Commands, Stored
 from sdgraph.runtime.device.gpu import Gpu
+from sdgraph.runtime.device.wgpu_internals import timestamp_period
 from sdgraph.runtime.execution.bound_plan import BoundPlan
 
 #: WebGPU's limit on the queries of one set.
@@ -95,8 +97,8 @@ class Profile:
 def measure(gpu: Gpu, bound: BoundPlan, rounds: int) -> Profile:
     """The least time of each dispatch over some rounds, after one that compiles and warms up."""
     dispatches = bound.plan.dispatches
-    clock = "timestamps" if "timestamp-query" in gpu.raw.features else "host"
-    once = _by_timestamps if clock == "timestamps" else _by_host
+    tick = timestamp_period(gpu.raw) if "timestamp-query" in gpu.raw.features else None
+    clock, once = ("timestamps", partial(_by_timestamps, tick)) if tick else ("host", _by_host)
     warming = once(gpu, bound, dispatches)
     if dispatches and not any(warming):  # as on macOS 26, where every timestamp is zero
         clock, once = "host", _by_host
@@ -107,7 +109,9 @@ def measure(gpu: Gpu, bound: BoundPlan, rounds: int) -> Profile:
     return Profile(timings, clock)
 
 
-def _by_timestamps(gpu: Gpu, bound: BoundPlan, dispatches: Sequence[Dispatch]) -> list[float]:
+def _by_timestamps(
+    tick: float, gpu: Gpu, bound: BoundPlan, dispatches: Sequence[Dispatch]
+) -> list[float]:
     seconds: list[float] = []
     for start in range(0, len(dispatches), _MAX_QUERIES // 2):
         batch = dispatches[start : start + _MAX_QUERIES // 2]
@@ -123,7 +127,7 @@ def _by_timestamps(gpu: Gpu, bound: BoundPlan, dispatches: Sequence[Dispatch]) -
             }
             commands.timed_dispatch(*bound.call(dispatch), writes)
         commands.resolve(queries, ticks.buffer)
-        seconds += list(np.diff(commands.submit([ticks])[0])[:, 0] * gpu.timestamp_period())
+        seconds += list(np.diff(commands.submit([ticks])[0])[:, 0] * tick)
     return seconds
 
 

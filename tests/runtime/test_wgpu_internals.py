@@ -1,0 +1,100 @@
+"""The private parts of wgpu and cffi: used in one file, and done without when they are missing."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from wgpu.backends import wgpu_native
+from wgpu.backends.wgpu_native import _ffi
+
+import sdgraph as sd
+from sdgraph.runtime.device import wgpu_internals
+
+ROOT = Path(__file__).parents[2]
+FOLDERS = ("sdgraph", "kernels", "ops", "serialization")
+
+
+def parsed(*folders):
+    paths = [path for folder in folders for path in folder.rglob("*.py")]
+    return {path: list(ast.walk(ast.parse(path.read_bytes()))) for path in paths}
+
+
+def test_no_other_file_touches_them():
+    sources = parsed(*(ROOT / folder for folder in FOLDERS))
+    own = {"_asdict", "_fields", "_replace", "_make"}  # those of named tuples are public
+    for node in (node for nodes in sources.values() for node in nodes):
+        if isinstance(node, ast.FunctionDef):
+            own.add(node.name)
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            own.add(getattr(node, "attr", None) or getattr(node, "id", None))
+
+    def is_private(node, path):
+        match node:
+            case ast.Import() | ast.ImportFrom():
+                return re.search(r"\b_?cffi|\bwgpu(\.| import )(backends|_)", ast.unparse(node))
+            case ast.Constant(value=str(text)):
+                return text.startswith(("READ_NOSYNC", "wgpu.backends"))
+            case ast.Attribute(attr=name) if "runtime" in path.relative_to(ROOT).parts:
+                return name == "backends" or (re.match("_[^_]", name) and name not in own)
+
+    found = {
+        path.name for path, nodes in sources.items() if any(is_private(x, path) for x in nodes)
+    }
+    assert found == {"wgpu_internals.py"}
+
+
+def test_the_installed_wgpu_has_them_all(g, traffic):
+    device = sd.Device("wgpu")
+    assert wgpu_internals.speed_up_c_types()
+    assert 1e-12 < wgpu_internals.timestamp_period(device.gpu.raw) < 1e-6
+    assert sd.run(g.parameter("w", value=1.0) + 1, device=device) == 2
+    assert len(traffic.submissions) == 1
+
+
+def test_a_type_that_is_looked_up_is_the_one_that_cffi_parses():
+    parser = _ffi.ffi._parser
+    names = ["WGPUBuffer[]", "WGPULimits *", "WGPUBool", "char const *", "uint32_t[]", "void *"]
+    for text in [*names, "void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)"]:
+        assert wgpu_internals._look_up(parser, text) == type(parser).parse_type(parser, text)
+    assert _ffi.ffi.sizeof("unsigned char[3][5]") == 15  # this one is left to the parser
+
+
+def test_reading_back_falls_back_on_the_public_mode(g, monkeypatch):
+    original, modes = wgpu_native.GPUBuffer.map_async, []
+
+    def map_async(buffer, mode, *arguments):
+        modes.append(mode)
+        return original(buffer, mode.replace("NOSYNC", "GONE"), *arguments)
+
+    device = sd.Device("wgpu")
+    monkeypatch.setattr(wgpu_native.GPUBuffer, "map_async", map_async)
+    y = g.parameter("w", value=[1.0, 2.0]) * 3
+    np.testing.assert_array_equal(sd.run(y, device=device), [3, 6])
+    assert modes == ["READ_NOSYNC", "READ"]
+
+
+def test_a_profile_falls_back_on_the_hosts_clock(g, monkeypatch):
+    executor = sd.Executor(g.parameter("w", (4,)) + 1, device="wgpu")
+    monkeypatch.delattr(_ffi, "lib")
+    profile = executor.profile()
+    assert profile.clock == "host" and profile.seconds > 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["del _ffi.ffi", "internals._look_up = lambda *_: cffi.model.void_type"],
+    ids=["missing", "wrong"],
+)
+def test_types_fall_back_on_the_parser(change):
+    script = (
+        "import cffi, sdgraph as sd, sdgraph.runtime.device.wgpu_internals as internals\n"
+        "from wgpu.backends.wgpu_native import _ffi\n"
+        f"{change}\n"
+        "assert not internals.speed_up_c_types()\n"
+        "assert sd.run(sd.Graph().parameter('w', value=1.0) + 1, device='wgpu') == 2"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
