@@ -7,12 +7,13 @@ from typing import Any, Protocol, TypeVar
 from sdgraph.base.errors import ConfigError
 from sdgraph.base.exports import named
 from sdgraph.base.shapes import require_equal
+from sdgraph.graph import axis_roles
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import resolve
 from sdgraph.graph.initializers import Initializer, uniform
 from sdgraph.graph.operands import as_variable
 from sdgraph.graph.variable import Variable
-from sdgraph.layers.parameters import layer, width
+from sdgraph.layers.parameters import Parameters, layer, width
 from sdgraph.ops import nn
 from sdgraph.ops.nn.arguments import as_count
 from sdgraph.ops.nn.conv.config import (
@@ -52,10 +53,14 @@ def _describe(
     return resolved, resolved.kernel, width(channels, "the input's channels")
 
 
-def _depthwise_init(kernel: tuple[int, ...], multiplier: int) -> Initializer:
-    """Glorot's rule with the fans of one channel, which the weights' shape does not show."""
+def _depthwise_weight(
+    own: Parameters, name: str, shape: tuple[int, ...], init: Initializer | None
+) -> Variable:
+    """By default, Glorot's rule with the fans of one channel, which the shape does not show."""
+    *kernel, _, multiplier = shape
     bound = math.sqrt(6 / (math.prod(kernel) * (1 + multiplier)))
-    return uniform(-bound, bound)
+    roles = axis_roles.convolution(len(kernel), depthwise=True)
+    return own.parameter(name, shape, init or uniform(-bound, bound), roles)
 
 
 class ConvolutionLayer(Protocol):
@@ -100,7 +105,8 @@ def _convolution(function: Callable[..., Variable], kind: type[ConvConfig]) -> C
         groups = config.groups
         require_equal(grouped % groups, 0, f"groups={groups} must divide the {grouped} channels")
         with layer(x, function.__name__, name, reuse) as own:
-            weight = own.parameter("weight", (*kernel, grouped // groups, whole), init)
+            roles = axis_roles.convolution(len(kernel), transposed=transposed)
+            weight = own.parameter("weight", (*kernel, grouped // groups, whole), init, roles)
             return function(x, weight, own.bias(bias, (filters,), bias_init), config=config)
 
     channels = "filters / groups, inputs" if transposed else "inputs / groups, filters"
@@ -134,8 +140,7 @@ def depthwise_conv2d(
     x, multiplier = as_variable(x), as_count(multiplier, "multiplier")
     config, kernel, channels = _describe(x, Conv2DConfig, config, kernel, settings)
     with layer(x, "depthwise_conv2d", name, reuse) as own:
-        init = init or _depthwise_init(kernel, multiplier)
-        weight = own.parameter("weight", (*kernel, channels, multiplier), init)
+        weight = _depthwise_weight(own, "weight", (*kernel, channels, multiplier), init)
         offset = own.bias(bias, (channels * multiplier,), bias_init)
         return nn.depthwise_conv2d(x, weight, offset, config=config)
 
@@ -160,8 +165,8 @@ def separable_conv2d(
     filters, multiplier = as_count(filters, "filters"), as_count(multiplier, "multiplier")
     config, kernel, channels = _describe(x, Conv2DConfig, config, kernel, settings)
     with layer(x, "separable_conv2d", name, reuse) as own:
-        first_init = init or _depthwise_init(kernel, multiplier)
-        first = own.parameter("depthwise_weight", (*kernel, channels, multiplier), first_init)
-        second = own.parameter("pointwise_weight", (1, 1, channels * multiplier, filters), init)
+        first = _depthwise_weight(own, "depthwise_weight", (*kernel, channels, multiplier), init)
+        shape = (1, 1, channels * multiplier, filters)
+        second = own.parameter("pointwise_weight", shape, init, axis_roles.convolution(2))
         offset = own.bias(bias, (filters,), bias_init)
         return nn.separable_conv2d(x, first, second, offset, config=config)

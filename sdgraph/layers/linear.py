@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from sdgraph.base.dtypes import Array, as_dtype
+from sdgraph.graph.axis_roles import DENSE, TABLE
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import register_config
 from sdgraph.graph.initializers import Initializer, constant, normal
@@ -34,7 +35,7 @@ def dense(
     """`x @ weight + bias` on the last axis, with a `weight` of shape `(inputs, units)`."""
     x, units = as_variable(x), as_count(units, "units")
     with layer(x, "dense", name, reuse) as own:
-        weight = own.parameter("weight", (features(x), units), init)
+        weight = own.parameter("weight", (features(x), units), init, DENSE)
         return nn.linear(x, weight, own.bias(bias, (units,), bias_init))
 
 
@@ -59,7 +60,8 @@ def embedding(
         init = init or normal()
         if padding_idx is not None:
             init = ZeroRow(init, padding_idx)
-        return nn.embedding(indices, own.parameter("weight", shape, init), padding_idx=padding_idx)
+        table = own.parameter("weight", shape, init, TABLE)
+        return nn.embedding(indices, table, padding_idx=padding_idx)
 
 
 @builder

@@ -9,6 +9,7 @@ from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import DType, float32
 from sdgraph.base.errors import ConfigError, GraphError, ShapeError
 from sdgraph.base.shapes import Shape, require_shape
+from sdgraph.graph.axis_roles import Roles
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.initializers import Initializer, zeros
 from sdgraph.graph.variable import Variable
@@ -22,11 +23,15 @@ class Parameters:
     dtype: DType
     reuse: bool
 
-    def parameter(self, name: str, shape: Shape, init: Initializer | None = None) -> Variable:
-        """The parameter `name`. With no `init`, it starts as `g.parameter` decides."""
+    def parameter(
+        self, name: str, shape: Shape, init: Initializer | None = None, roles: Roles | None = None
+    ) -> Variable:
+        """The parameter `name`, whose axes have `roles`. With no `init`, `g.parameter` decides."""
         if self.reuse:
             return self._earlier(name, shape)
-        return self.graph.parameter(name, shape, self.dtype, init=init)
+        parameter = self.graph.parameter(name, shape, self.dtype, init=init)
+        parameter._axis_roles = roles
+        return parameter
 
     def bias(self, wanted: bool, shape: Shape, init: Initializer | None) -> Variable | None:
         """The parameter `bias`, which starts as zeros, if it is wanted."""

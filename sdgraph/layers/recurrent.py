@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from sdgraph.graph.axis_roles import DENSE
 from sdgraph.graph.building import builder
 from sdgraph.graph.initializers import Initializer, uniform
 from sdgraph.graph.operands import as_variable
@@ -22,10 +23,10 @@ def _parameters(
 ) -> list[Variable]:
     inputs, gates, units = shape
     default = uniform(-(units**-0.5), units**-0.5)
-    weights = {"weight_ih": inputs, "weight_hh": units}
+    weights = {"weight_ih": (inputs, gates * units), "weight_hh": (units, gates * units)}
     biases = ["bias_ih", "bias_hh"] if bias else []
     return [
-        *(own.parameter(name, (n, gates * units), init or default) for name, n in weights.items()),
+        *(own.parameter(name, shape, init or default, DENSE) for name, shape in weights.items()),
         *(own.parameter(name, (gates * units,), bias_init or default) for name in biases),
     ]
 

@@ -10,6 +10,7 @@ from sdgraph import ops
 from sdgraph.base.dtypes import FLOATS, Array, DType, to_array
 from sdgraph.base.errors import ConfigError, FormatError, UnsupportedError
 from sdgraph.compiler.program import select
+from sdgraph.graph import axis_roles
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.registry import suggest
 from sdgraph.graph.variable import Variable
@@ -48,6 +49,7 @@ def import_model(
     _add_inputs(scope, [x for x in fed_inputs(model.graph) if x.name not in unread], shapes, values)
     weights = _add_initializers(scope, model.graph, values)
     scope.run(model.graph.node)
+    _record_axis_roles(weights, model.graph)
     _name_results(scope, model.graph)
     if trainable:
         read = set(select(graph, graph.outputs, {}).leaves())
@@ -160,6 +162,27 @@ def _add_initializers(
             value.name = name
         scope.define(name, value)
     return weights
+
+
+def _record_axis_roles(weights: list[Weight], source: GraphProto) -> None:
+    """Note what the axes of a weight are for, where an op reads it in PyTorch's own order.
+
+    The weight of a `MatMul` gets no roles, since an exporter may or may not have transposed it.
+    """
+    by_name = {weight.variable.name: weight.variable for weight in weights}
+    for node in source.node:
+        names = node.input[:1] if node.op_type == "Gather" else node.input[1:2]
+        for weight in (by_name[name] for name in names if name in by_name):
+            flags = {attribute.name for attribute in node.attribute if attribute.i}
+            kernel = ("kernel",) * (weight.ndim - 2)
+            roles = {
+                "Conv": ("out", "in", *kernel),
+                "ConvTranspose": ("in", "group_out", *kernel),
+                "Gemm": ("out", "in") if "transB" in flags else (),
+                "Gather": () if "axis" in flags else axis_roles.TABLE,
+            }.get(node.op_type)
+            if roles and len(roles) == weight.ndim:
+                weight._axis_roles = roles
 
 
 def _is_trainable(weight: Weight) -> bool:
