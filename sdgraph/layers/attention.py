@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from sdgraph.layers.parameters import features, layer
 from sdgraph.ops import minimum, nn
 from sdgraph.ops.creation import iota
 from sdgraph.ops.nn.arguments import as_count
-from sdgraph.ops.nn.attention.multi_head_config import AttentionConfig
+from sdgraph.ops.nn.attention.multi_head_config import AttentionConfig, AttentionKeywords
 
 __all__ = ["multi_head_attention"]
 
@@ -40,7 +41,7 @@ def multi_head_attention(
     q_lengths: Operand | None = None,
     kv_lengths: Operand | None = None,
     step: Operand | None = None,
-    **properties: Any,
+    **properties: Unpack[AttentionKeywords],
 ) -> Variable:
     """`sd.nn.multi_head_attention`, with parameters named by `config.weight_shapes()`.
 
@@ -55,9 +56,8 @@ def multi_head_attention(
     q = as_variable(q, graph)
     k = q if k is None else as_variable(k, graph)
     v = k if v is None else as_variable(v, graph)
-    if config is None:
-        properties = _defaults(q, k, v, properties) | properties
-    config = resolve(AttentionConfig, config, properties)
+    defaults = _defaults(q, k, v, properties) if config is None else {}
+    config = resolve(AttentionConfig, config, {**defaults, **properties})
     if causal:
         ends = iota(graph, q.shape[config.layout.index("T") - q.ndim if config.layout else -2]) + 1
         window_hi = ends if window_hi is None else minimum(window_hi, ends)
@@ -82,7 +82,7 @@ def multi_head_attention(
         )
 
 
-def _defaults(q: Variable, k: Variable, v: Variable, given: dict[str, Any]) -> dict[str, Any]:
+def _defaults(q: Variable, k: Variable, v: Variable, given: Mapping[str, Any]) -> dict[str, Any]:
     heads, width = as_count(given.get("num_heads"), "num_heads"), features(q)
     chosen = given.get("q_proj_size", given.get("k_proj_size"))
     if chosen is None and width % heads:

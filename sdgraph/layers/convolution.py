@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, Unpack
 
 from sdgraph.base.errors import ConfigError
 from sdgraph.base.exports import named
@@ -21,10 +21,12 @@ from sdgraph.ops.nn.conv.config import (
     Conv2DConfig,
     Conv3DConfig,
     ConvConfig,
+    ConvOptions,
     ConvTranspose1DConfig,
     ConvTranspose2DConfig,
     ConvTranspose3DConfig,
     ConvTransposeConfig,
+    ConvTransposeOptions,
 )
 from sdgraph.ops.nn.window_config import PerAxis
 
@@ -42,7 +44,7 @@ __all__ = [
 _Config = TypeVar("_Config", bound=ConvConfig)
 
 
-def _describe(
+def _configure(
     x: Variable, kind: type[_Config], config: object, kernel: PerAxis | None, settings: Any
 ) -> tuple[_Config, tuple[int, ...], int]:
     """The whole config, the kernel's sizes, and the number of input channels."""
@@ -63,7 +65,7 @@ def _depthwise_weight(
     return own.parameter(name, shape, init or uniform(-bound, bound), roles)
 
 
-class ConvolutionLayer(Protocol):
+class ConvLayer(Protocol):
     """A layer that convolves `x` into `filters` channels."""
 
     def __call__(
@@ -78,11 +80,32 @@ class ConvolutionLayer(Protocol):
         init: Initializer | None = None,
         bias_init: Initializer | None = None,
         config: ConvConfig | None = None,
-        **settings: Any,
+        **settings: Unpack[ConvOptions],
     ) -> Variable: ...
 
 
-def _convolution(function: Callable[..., Variable], kind: type[ConvConfig]) -> ConvolutionLayer:
+class ConvTransposeLayer(Protocol):
+    """A `ConvLayer` that also takes `output_padding`."""
+
+    def __call__(
+        self,
+        x: Variable,
+        filters: int,
+        kernel: PerAxis | None = None,
+        *,
+        name: str | None = None,
+        reuse: bool = False,
+        bias: bool = True,
+        init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+        config: ConvConfig | None = None,
+        **settings: Unpack[ConvTransposeOptions],
+    ) -> Variable: ...
+
+
+def _convolution(
+    function: Callable[..., Variable], kind: type[ConvConfig]
+) -> Callable[..., Variable]:
     """The layer for one of `sd.nn`'s convolutions."""
     transposed = issubclass(kind, ConvTransposeConfig)
 
@@ -100,7 +123,7 @@ def _convolution(function: Callable[..., Variable], kind: type[ConvConfig]) -> C
         **settings: Any,
     ) -> Variable:
         x, filters = as_variable(x), as_count(filters, "filters")
-        config, kernel, channels = _describe(x, kind, config, kernel, settings)
+        config, kernel, channels = _configure(x, kind, config, kernel, settings)
         grouped, whole = (filters, channels) if transposed else (channels, filters)
         groups = config.groups
         require_equal(grouped % groups, 0, f"groups={groups} must divide the {grouped} channels")
@@ -114,12 +137,12 @@ def _convolution(function: Callable[..., Variable], kind: type[ConvConfig]) -> C
     return builder(named(convolve, function.__name__, doc))
 
 
-conv1d = _convolution(nn.conv1d, Conv1DConfig)
-conv2d = _convolution(nn.conv2d, Conv2DConfig)
-conv3d = _convolution(nn.conv3d, Conv3DConfig)
-conv_transpose1d = _convolution(nn.conv_transpose1d, ConvTranspose1DConfig)
-conv_transpose2d = _convolution(nn.conv_transpose2d, ConvTranspose2DConfig)
-conv_transpose3d = _convolution(nn.conv_transpose3d, ConvTranspose3DConfig)
+conv1d: ConvLayer = _convolution(nn.conv1d, Conv1DConfig)
+conv2d: ConvLayer = _convolution(nn.conv2d, Conv2DConfig)
+conv3d: ConvLayer = _convolution(nn.conv3d, Conv3DConfig)
+conv_transpose1d: ConvTransposeLayer = _convolution(nn.conv_transpose1d, ConvTranspose1DConfig)
+conv_transpose2d: ConvTransposeLayer = _convolution(nn.conv_transpose2d, ConvTranspose2DConfig)
+conv_transpose3d: ConvTransposeLayer = _convolution(nn.conv_transpose3d, ConvTranspose3DConfig)
 
 
 @builder
@@ -134,11 +157,11 @@ def depthwise_conv2d(
     init: Initializer | None = None,
     bias_init: Initializer | None = None,
     config: Conv2DConfig | None = None,
-    **settings: Any,
+    **settings: Unpack[ConvOptions],
 ) -> Variable:
     """`sd.nn.depthwise_conv2d`, with a `weight` of shape `(kH, kW, channels, multiplier)`."""
     x, multiplier = as_variable(x), as_count(multiplier, "multiplier")
-    config, kernel, channels = _describe(x, Conv2DConfig, config, kernel, settings)
+    config, kernel, channels = _configure(x, Conv2DConfig, config, kernel, settings)
     with layer(x, "depthwise_conv2d", name, reuse) as own:
         weight = _depthwise_weight(own, "weight", (*kernel, channels, multiplier), init)
         offset = own.bias(bias, (channels * multiplier,), bias_init)
@@ -158,12 +181,12 @@ def separable_conv2d(
     init: Initializer | None = None,
     bias_init: Initializer | None = None,
     config: Conv2DConfig | None = None,
-    **settings: Any,
+    **settings: Unpack[ConvOptions],
 ) -> Variable:
     """`sd.nn.separable_conv2d`, with `depthwise_weight`, `pointwise_weight` and `bias`."""
     x = as_variable(x)
     filters, multiplier = as_count(filters, "filters"), as_count(multiplier, "multiplier")
-    config, kernel, channels = _describe(x, Conv2DConfig, config, kernel, settings)
+    config, kernel, channels = _configure(x, Conv2DConfig, config, kernel, settings)
     with layer(x, "separable_conv2d", name, reuse) as own:
         first = _depthwise_weight(own, "depthwise_weight", (*kernel, channels, multiplier), init)
         shape = (1, 1, channels * multiplier, filters)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Set
 from typing import Any, NoReturn
 
 from sdgraph.base.errors import ConfigError, FormatError, GraphError, LimitError
+from sdgraph.graph import axis_roles
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.serialization.limits import TOO_DEEP, UnsupportedFileError, excess, reading
@@ -56,13 +57,16 @@ def load_checkpoint(path: PathLike) -> tuple[Graph, dict[str, Any] | None]:
     with reading(path), open_tensors(path) as tensors:
         if _KEY not in tensors.metadata:
             raise FormatError("it holds tensors but no graph; read those with sd.load_weights")
-        content = _unseal(tensors.metadata[_KEY])
+        document = _unseal(tensors.metadata[_KEY])
+        content = document["content"]
         if problem := excess(content):
             raise FormatError(problem)
         extra = content.pop("extra", None)
         if not isinstance(extra, dict | None):
             raise FormatError(f"'extra' must be an object, got {extra!r:.80}")
-        return decode_graph(content, tensors), extra
+        graph = decode_graph(content, tensors)
+        axis_roles.restore(graph, document.get("axis_roles", {}))
+        return graph, extra
 
 
 def require_graph(graph: object) -> None:
@@ -86,6 +90,8 @@ def _write(
         text = json.dumps(content, separators=(",", ":"), allow_nan=False)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"cannot save the graph: not all of it is strict JSON: {error}") from None
+    if roles := axis_roles.of_graph(graph):  # after the content, where older readers pass over it
+        text += ',"axis_roles":' + json.dumps(roles, separators=(",", ":"))
     write_tensors(path, tensors, {_KEY: _seal(text)})
 
 
@@ -110,6 +116,6 @@ def _unseal(sealed: str) -> dict[str, Any]:
                 f"it has format version {version}, and this sdgraph reads up to version {VERSION}; "
                 "upgrade sdgraph"
             )
-        case {"content": dict(content)} if sealed == _seal(sealed.partition('"content":')[2][:-1]):
-            return content
+        case {"content": dict()} if sealed == _seal(sealed.partition('"content":')[2][:-1]):
+            return dict(document)
     raise FormatError("its graph is damaged: the checksum does not match")

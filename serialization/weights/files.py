@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Literal, NamedTuple, get_args
 
 from sdgraph.base.dtypes import to_array
@@ -29,7 +29,7 @@ class Unmatched(NamedTuple):
 
 
 #: For each suffix, what writes such a file, and what says whether it can hold a name.
-_WRITERS = {
+_WRITERS: dict[str, tuple[Callable[..., None], Callable[[str], bool]]] = {
     ".npz": (npz.write_archive, npz.is_member_name),
     ".safetensors": (safetensors_file.write_tensors, safetensors_file.is_tensor_name),
 }

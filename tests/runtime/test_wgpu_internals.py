@@ -51,6 +51,7 @@ def test_the_installed_wgpu_has_them_all(g, traffic):
     device = sd.Device("wgpu")
     assert wgpu_internals.speed_up_c_types()
     assert 1e-12 < wgpu_internals.timestamp_period(device.gpu.raw) < 1e-6
+    traffic.submissions.clear()
     assert sd.run(g.parameter("w", value=1.0) + 1, device=device) == 2
     assert len(traffic.submissions) == 1
 
@@ -66,9 +67,9 @@ def test_a_type_that_is_looked_up_is_the_one_that_cffi_parses():
 def test_reading_back_falls_back_on_the_public_mode(g, monkeypatch):
     original, modes = wgpu_native.GPUBuffer.map_async, []
 
-    def map_async(buffer, mode, *arguments):
+    def map_async(buffer, mode, **extent):
         modes.append(mode)
-        return original(buffer, mode.replace("NOSYNC", "GONE"), *arguments)
+        return original(buffer, mode.replace("NOSYNC", "GONE"), **extent)
 
     device = sd.Device("wgpu")
     monkeypatch.setattr(wgpu_native.GPUBuffer, "map_async", map_async)
