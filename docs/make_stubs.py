@@ -3,10 +3,13 @@
 Run it after adding a public name. `make_ops.py` runs it too.
 """
 
+import ast
 import inspect
 import sys
+import textwrap
+from functools import cache
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 import sdgraph as sd
 
@@ -36,11 +39,45 @@ def home(name: str, member: object) -> str:
     return min(listing) if listing else member.__module__
 
 
+def definition(name: str, function: FunctionType) -> tuple[str, set[tuple[str, str]]]:
+    """A `def` for a function that a factory made, and the imports that its annotations need.
+
+    An editor cannot run the factory, so this is how it learns the name and the docstring.
+    """
+    made = inspect.unwrap(function)
+    (node,) = ast.parse(textwrap.dedent(inspect.getsource(made))).body
+    node.name, node.body = name, [ast.Expr(ast.Constant(function.__doc__))]
+    node.args.defaults = [ast.Constant(value) for value in made.__defaults__ or ()]
+    origins = origins_in(inspect.getmodule(made))
+    used = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+    needed = {(origins.get(x, made.__module__), x) for x in used if x in made.__globals__}
+    return f"\n{ast.unparse(node)}\n", needed
+
+
+@cache
+def origins_in(module: ModuleType) -> dict[str, str]:
+    """For each name that a module imports, the module that it takes it from."""
+    statements = ast.parse(inspect.getsource(module)).body
+    imports = [each for each in statements if isinstance(each, ast.ImportFrom)]
+    return {alias.name: each.module for each in imports for alias in each.names}
+
+
 def render(namespace: ModuleType) -> str:
-    """The text of a namespace's stub."""
-    homes = sorted((home(name, getattr(namespace, name)), name) for name in namespace.__all__)
-    imports = "".join(f"from {module} import {name} as {name}\n" for module, name in homes)
-    return HEAD + imports + ("\n__version__: str\n" if namespace is sd else "")
+    """The text of a namespace's stub. Only an import with `as` makes a name public there."""
+    imports, definitions = set(), []
+    for name in sorted(namespace.__all__):
+        member = getattr(namespace, name)
+        if (
+            inspect.isfunction(member)
+            and inspect.unwrap(member).__code__.co_flags & inspect.CO_NESTED
+        ):
+            text, needed = definition(name, member)
+            imports |= {f"from {m} import {x}\n" for m, x in needed if x not in namespace.__all__}
+            definitions.append(text)
+        else:
+            imports.add(f"from {home(name, member)} import {name} as {name}\n")
+    version = "\n__version__: str\n" if namespace is sd else ""
+    return "".join([HEAD, *sorted(imports), version, *definitions])
 
 
 def path(namespace: ModuleType) -> Path:

@@ -45,26 +45,13 @@ from sdgraph.graph.op import register_op as register_op
 from sdgraph.graph.op import registered_ops as registered_ops
 from sdgraph.graph.substitution import substitute as substitute
 from sdgraph.graph.variable import Node as Node
+from sdgraph.graph.variable import Operand
 from sdgraph.graph.variable import Variable as Variable
 from sdgraph.kernels.templates.user_shader import Shader as Shader
-from sdgraph.ops.aliases import absolute as absolute
 from sdgraph.ops.aliases import amax as amax
 from sdgraph.ops.aliases import amin as amin
-from sdgraph.ops.aliases import arccos as arccos
-from sdgraph.ops.aliases import arccosh as arccosh
-from sdgraph.ops.aliases import arcsin as arcsin
-from sdgraph.ops.aliases import arcsinh as arcsinh
-from sdgraph.ops.aliases import arctan as arctan
-from sdgraph.ops.aliases import arctan2 as arctan2
-from sdgraph.ops.aliases import arctanh as arctanh
 from sdgraph.ops.aliases import concatenate as concatenate
-from sdgraph.ops.aliases import invert as invert
-from sdgraph.ops.aliases import left_shift as left_shift
-from sdgraph.ops.aliases import mod as mod
 from sdgraph.ops.aliases import power as power
-from sdgraph.ops.aliases import right_shift as right_shift
-from sdgraph.ops.aliases import rint as rint
-from sdgraph.ops.aliases import true_divide as true_divide
 from sdgraph.ops.control.branching import cond as cond
 from sdgraph.ops.control.derivatives import hessian as hessian
 from sdgraph.ops.control.derivatives import jacobian as jacobian
@@ -105,82 +92,18 @@ from sdgraph.ops.einsum import outer as outer
 from sdgraph.ops.einsum import tensordot as tensordot
 from sdgraph.ops.einsum import trace as trace
 from sdgraph.ops.einsum import vecdot as vecdot
-from sdgraph.ops.elementwise.arithmetic import abs as abs
-from sdgraph.ops.elementwise.arithmetic import add as add
 from sdgraph.ops.elementwise.arithmetic import clip as clip
-from sdgraph.ops.elementwise.arithmetic import divide as divide
-from sdgraph.ops.elementwise.arithmetic import maximum as maximum
-from sdgraph.ops.elementwise.arithmetic import minimum as minimum
-from sdgraph.ops.elementwise.arithmetic import multiply as multiply
-from sdgraph.ops.elementwise.arithmetic import negative as negative
-from sdgraph.ops.elementwise.arithmetic import positive as positive
-from sdgraph.ops.elementwise.arithmetic import reciprocal as reciprocal
-from sdgraph.ops.elementwise.arithmetic import sign as sign
-from sdgraph.ops.elementwise.arithmetic import square as square
-from sdgraph.ops.elementwise.arithmetic import subtract as subtract
-from sdgraph.ops.elementwise.bitwise import bitwise_and as bitwise_and
-from sdgraph.ops.elementwise.bitwise import bitwise_invert as bitwise_invert
-from sdgraph.ops.elementwise.bitwise import bitwise_left_shift as bitwise_left_shift
-from sdgraph.ops.elementwise.bitwise import bitwise_or as bitwise_or
-from sdgraph.ops.elementwise.bitwise import bitwise_right_shift as bitwise_right_shift
-from sdgraph.ops.elementwise.bitwise import bitwise_xor as bitwise_xor
 from sdgraph.ops.elementwise.bitwise import logical_and as logical_and
 from sdgraph.ops.elementwise.bitwise import logical_not as logical_not
 from sdgraph.ops.elementwise.bitwise import logical_or as logical_or
 from sdgraph.ops.elementwise.bitwise import logical_xor as logical_xor
 from sdgraph.ops.elementwise.casting import astype as astype
 from sdgraph.ops.elementwise.casting import stop_gradient as stop_gradient
-from sdgraph.ops.elementwise.comparison import equal as equal
-from sdgraph.ops.elementwise.comparison import greater as greater
-from sdgraph.ops.elementwise.comparison import greater_equal as greater_equal
-from sdgraph.ops.elementwise.comparison import isfinite as isfinite
-from sdgraph.ops.elementwise.comparison import isinf as isinf
-from sdgraph.ops.elementwise.comparison import isnan as isnan
-from sdgraph.ops.elementwise.comparison import less as less
-from sdgraph.ops.elementwise.comparison import less_equal as less_equal
-from sdgraph.ops.elementwise.comparison import not_equal as not_equal
 from sdgraph.ops.elementwise.comparison import where as where
-from sdgraph.ops.elementwise.exponential import exp as exp
-from sdgraph.ops.elementwise.exponential import exp2 as exp2
-from sdgraph.ops.elementwise.exponential import expm1 as expm1
-from sdgraph.ops.elementwise.exponential import hypot as hypot
-from sdgraph.ops.elementwise.exponential import log as log
-from sdgraph.ops.elementwise.exponential import log10 as log10
-from sdgraph.ops.elementwise.exponential import log1p as log1p
-from sdgraph.ops.elementwise.exponential import log2 as log2
-from sdgraph.ops.elementwise.exponential import logaddexp as logaddexp
-from sdgraph.ops.elementwise.exponential import rsqrt as rsqrt
-from sdgraph.ops.elementwise.exponential import sigmoid as sigmoid
-from sdgraph.ops.elementwise.exponential import sqrt as sqrt
-from sdgraph.ops.elementwise.exponential import tanh as tanh
 from sdgraph.ops.elementwise.floats import allclose as allclose
-from sdgraph.ops.elementwise.floats import copysign as copysign
 from sdgraph.ops.elementwise.floats import isclose as isclose
 from sdgraph.ops.elementwise.floats import nan_to_num as nan_to_num
-from sdgraph.ops.elementwise.floats import nextafter as nextafter
-from sdgraph.ops.elementwise.floats import signbit as signbit
 from sdgraph.ops.elementwise.powers import pow as pow
-from sdgraph.ops.elementwise.rounding import ceil as ceil
-from sdgraph.ops.elementwise.rounding import floor as floor
-from sdgraph.ops.elementwise.rounding import floor_divide as floor_divide
-from sdgraph.ops.elementwise.rounding import fmod as fmod
-from sdgraph.ops.elementwise.rounding import remainder as remainder
-from sdgraph.ops.elementwise.rounding import round as round
-from sdgraph.ops.elementwise.rounding import trunc as trunc
-from sdgraph.ops.elementwise.special import erf as erf
-from sdgraph.ops.elementwise.special import erfc as erfc
-from sdgraph.ops.elementwise.trigonometry import acos as acos
-from sdgraph.ops.elementwise.trigonometry import acosh as acosh
-from sdgraph.ops.elementwise.trigonometry import asin as asin
-from sdgraph.ops.elementwise.trigonometry import asinh as asinh
-from sdgraph.ops.elementwise.trigonometry import atan as atan
-from sdgraph.ops.elementwise.trigonometry import atan2 as atan2
-from sdgraph.ops.elementwise.trigonometry import atanh as atanh
-from sdgraph.ops.elementwise.trigonometry import cos as cos
-from sdgraph.ops.elementwise.trigonometry import cosh as cosh
-from sdgraph.ops.elementwise.trigonometry import sin as sin
-from sdgraph.ops.elementwise.trigonometry import sinh as sinh
-from sdgraph.ops.elementwise.trigonometry import tan as tan
 from sdgraph.ops.indexing.lookups import put_along_axis as put_along_axis
 from sdgraph.ops.indexing.lookups import scatter_add as scatter_add
 from sdgraph.ops.indexing.lookups import segment_max as segment_max
@@ -250,14 +173,6 @@ from sdgraph.ops.reductions.statistics import std as std
 from sdgraph.ops.reductions.statistics import var as var
 from sdgraph.ops.reductions.statistics import vector_norm as vector_norm
 from sdgraph.ops.reductions.weighted_mean import weighted_mean as weighted_mean
-from sdgraph.ops.unsupported import argwhere as argwhere
-from sdgraph.ops.unsupported import bincount as bincount
-from sdgraph.ops.unsupported import nonzero as nonzero
-from sdgraph.ops.unsupported import unique as unique
-from sdgraph.ops.unsupported import unique_all as unique_all
-from sdgraph.ops.unsupported import unique_counts as unique_counts
-from sdgraph.ops.unsupported import unique_inverse as unique_inverse
-from sdgraph.ops.unsupported import unique_values as unique_values
 from sdgraph.runtime.device.arrays import DeviceArray as DeviceArray
 from sdgraph.runtime.devices import Device as Device
 from sdgraph.runtime.executor import Executor as Executor
@@ -268,5 +183,264 @@ from sdgraph.serialization.weights.files import load_weights as load_weights
 from sdgraph.serialization.weights.files import save_weights as save_weights
 from sdgraph.train.loop.history import History as History
 from sdgraph.train.trainer import Trainer as Trainer
+from typing import NoReturn
 
 __version__: str
+
+def abs(x: Operand, /) -> Variable:
+    """The absolute value. Its gradient at 0 is 0."""
+
+def absolute(x: Operand, /) -> Variable:
+    """The absolute value. Its gradient at 0 is 0."""
+
+def acos(x: Operand, /) -> Variable:
+    """The inverse cosine."""
+
+def acosh(x: Operand, /) -> Variable:
+    """The inverse hyperbolic cosine."""
+
+def add(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 + x2`."""
+
+def arccos(x: Operand, /) -> Variable:
+    """The inverse cosine."""
+
+def arccosh(x: Operand, /) -> Variable:
+    """The inverse hyperbolic cosine."""
+
+def arcsin(x: Operand, /) -> Variable:
+    """The inverse sine."""
+
+def arcsinh(x: Operand, /) -> Variable:
+    """The inverse hyperbolic sine."""
+
+def arctan(x: Operand, /) -> Variable:
+    """The inverse tangent."""
+
+def arctan2(x1: Operand, x2: Operand, /) -> Variable:
+    """The angle of the point `(x2, x1)`, from `-pi` to `pi`. Its gradient at the origin is 0."""
+
+def arctanh(x: Operand, /) -> Variable:
+    """The inverse hyperbolic tangent."""
+
+def argwhere(x: object, /, *args: object, **kwargs: object) -> NoReturn:
+    """Raises `UnsupportedError`, since sizes cannot be data. Use `sd.where(mask, x, fill)`, or `sd.argsort(~mask)` with `sd.count_nonzero(mask)`."""
+
+def asin(x: Operand, /) -> Variable:
+    """The inverse sine."""
+
+def asinh(x: Operand, /) -> Variable:
+    """The inverse hyperbolic sine."""
+
+def atan(x: Operand, /) -> Variable:
+    """The inverse tangent."""
+
+def atan2(x1: Operand, x2: Operand, /) -> Variable:
+    """The angle of the point `(x2, x1)`, from `-pi` to `pi`. Its gradient at the origin is 0."""
+
+def atanh(x: Operand, /) -> Variable:
+    """The inverse hyperbolic tangent."""
+
+def bincount(x: object, /, *args: object, **kwargs: object) -> NoReturn:
+    """Raises `UnsupportedError`, since sizes cannot be data. Use `sd.segment_sum(sd.ones_like(x), x, count)`."""
+
+def bitwise_and(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 & x2`."""
+
+def bitwise_invert(x: Operand, /) -> Variable:
+    """`~x`."""
+
+def bitwise_left_shift(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 << x2`. A count that is negative, or at least the width, gives 0."""
+
+def bitwise_or(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 | x2`."""
+
+def bitwise_right_shift(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 >> x2`, which keeps the sign. A count that is negative, or too large, leaves only that."""
+
+def bitwise_xor(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 ^ x2`."""
+
+def ceil(x: Operand, /) -> Variable:
+    """The nearest whole number that is not less."""
+
+def copysign(x1: Operand, x2: Operand, /) -> Variable:
+    """The size of `x1` with the sign of `x2`."""
+
+def cos(x: Operand, /) -> Variable:
+    """The cosine."""
+
+def cosh(x: Operand, /) -> Variable:
+    """The hyperbolic cosine."""
+
+def divide(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 / x2`. Integers give float32."""
+
+def equal(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 == x2`, for each element."""
+
+def erf(x: Operand, /) -> Variable:
+    """The error function."""
+
+def erfc(x: Operand, /) -> Variable:
+    """`1 - erf(x)`, accurate for large `x`."""
+
+def exp(x: Operand, /) -> Variable:
+    """`e ** x`."""
+
+def exp2(x: Operand, /) -> Variable:
+    """`2 ** x`."""
+
+def expm1(x: Operand, /) -> Variable:
+    """`exp(x) - 1`, accurate near 0."""
+
+def floor(x: Operand, /) -> Variable:
+    """The nearest whole number that is not greater."""
+
+def floor_divide(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 // x2`, rounded down. An integer divided by 0 gives 0."""
+
+def fmod(x1: Operand, x2: Operand, /) -> Variable:
+    """The remainder that has the sign of `x1`, as in C. An integer divided by 0 leaves 0."""
+
+def greater(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 > x2`, for each element."""
+
+def greater_equal(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 >= x2`, for each element."""
+
+def hypot(x1: Operand, x2: Operand, /) -> Variable:
+    """`sqrt(x1 ** 2 + x2 ** 2)`, with no overflow. Its gradient at the origin is 0."""
+
+def invert(x: Operand, /) -> Variable:
+    """`~x`."""
+
+def isfinite(x: Operand, /) -> Variable:
+    """Whether each is a number."""
+
+def isinf(x: Operand, /) -> Variable:
+    """Whether each element is infinite."""
+
+def isnan(x: Operand, /) -> Variable:
+    """Whether each element is NaN."""
+
+def left_shift(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 << x2`. A count that is negative, or at least the width, gives 0."""
+
+def less(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 < x2`, for each element."""
+
+def less_equal(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 <= x2`, for each element."""
+
+def log(x: Operand, /) -> Variable:
+    """The natural logarithm."""
+
+def log10(x: Operand, /) -> Variable:
+    """The logarithm to base 10."""
+
+def log1p(x: Operand, /) -> Variable:
+    """`log(1 + x)`, accurate near 0."""
+
+def log2(x: Operand, /) -> Variable:
+    """The logarithm to base 2."""
+
+def logaddexp(x1: Operand, x2: Operand, /) -> Variable:
+    """`log(exp(x1) + exp(x2))`, with no overflow."""
+
+def maximum(x1: Operand, x2: Operand, /) -> Variable:
+    """The greater of each pair; NaN wins."""
+
+def minimum(x1: Operand, x2: Operand, /) -> Variable:
+    """The lesser of each pair; NaN wins."""
+
+def mod(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 % x2`, which has the sign of `x2`. An integer divided by 0 leaves 0."""
+
+def multiply(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 * x2`."""
+
+def negative(x: Operand, /) -> Variable:
+    """`-x`."""
+
+def nextafter(x1: Operand, x2: Operand, /) -> Variable:
+    """The float next to `x1` in the direction of `x2`. The gradient goes to `x1`."""
+
+def nonzero(x: object, /, *args: object, **kwargs: object) -> NoReturn:
+    """Raises `UnsupportedError`, since sizes cannot be data. Use `sd.where(mask, x, fill)`, or `sd.argsort(~mask)` with `sd.count_nonzero(mask)`."""
+
+def not_equal(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 != x2`, for each element."""
+
+def positive(x: Operand, /) -> Variable:
+    """`+x`."""
+
+def reciprocal(x: Operand, /) -> Variable:
+    """`1 / x`."""
+
+def remainder(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 % x2`, which has the sign of `x2`. An integer divided by 0 leaves 0."""
+
+def right_shift(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 >> x2`, which keeps the sign. A count that is negative, or too large, leaves only that."""
+
+def rint(x: Operand, /) -> Variable:
+    """The nearest whole number; a tie goes to the even one."""
+
+def round(x: Operand, /) -> Variable:
+    """The nearest whole number; a tie goes to the even one."""
+
+def rsqrt(x: Operand, /) -> Variable:
+    """`1 / sqrt(x)`."""
+
+def sigmoid(x: Operand, /) -> Variable:
+    """`1 / (1 + exp(-x))`."""
+
+def sign(x: Operand, /) -> Variable:
+    """-1, 0 or 1; NaN for NaN."""
+
+def signbit(x: Operand, /) -> Variable:
+    """Whether the sign bit is set, as it is for -0.0."""
+
+def sin(x: Operand, /) -> Variable:
+    """The sine."""
+
+def sinh(x: Operand, /) -> Variable:
+    """The hyperbolic sine."""
+
+def sqrt(x: Operand, /) -> Variable:
+    """The square root."""
+
+def square(x: Operand, /) -> Variable:
+    """`x * x`."""
+
+def subtract(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 - x2`."""
+
+def tan(x: Operand, /) -> Variable:
+    """The tangent."""
+
+def tanh(x: Operand, /) -> Variable:
+    """The hyperbolic tangent."""
+
+def true_divide(x1: Operand, x2: Operand, /) -> Variable:
+    """`x1 / x2`. Integers give float32."""
+
+def trunc(x: Operand, /) -> Variable:
+    """The nearest whole number toward zero."""
+
+def unique(x: object, /, *args: object, **kwargs: object) -> NoReturn:
+    """Raises `UnsupportedError`, since sizes cannot be data. Use `sd.sort(x)`, in which `sd.diff` is not 0 where a new value starts."""
+
+def unique_all(x: object, /, *args: object, **kwargs: object) -> NoReturn:
+    """Raises `UnsupportedError`, since sizes cannot be data. Use `sd.sort(x)`, in which `sd.diff` is not 0 where a new value starts."""
+
+def unique_counts(x: object, /, *args: object, **kwargs: object) -> NoReturn:
+    """Raises `UnsupportedError`, since sizes cannot be data. Use `sd.segment_sum(sd.ones_like(x), x, count)`."""
+
+def unique_inverse(x: object, /, *args: object, **kwargs: object) -> NoReturn:
+    """Raises `UnsupportedError`, since sizes cannot be data. Use `sd.searchsorted(known_values, x)`."""
+
+def unique_values(x: object, /, *args: object, **kwargs: object) -> NoReturn:
+    """Raises `UnsupportedError`, since sizes cannot be data. Use `sd.sort(x)`, in which `sd.diff` is not 0 where a new value starts."""
