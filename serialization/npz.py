@@ -10,13 +10,15 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import DTypeLike
 
-from sdgraph.base.dtypes import Array
+from sdgraph.base.dtypes import Array, DType, float32
 from sdgraph.base.errors import FormatError
+from sdgraph.graph.cell import LazyArray
 from sdgraph.serialization.limits import UnsupportedFileError, reading
 from sdgraph.serialization.paths import PathLike, refuse_lfs_pointer, replacing
 from sdgraph.serialization.safetensors_file import widen_bfloat16
@@ -40,6 +42,13 @@ def write_archive(path: PathLike, arrays: Mapping[str, Array]) -> None:
                 npy.write_array(member, array, allow_pickle=False)
 
 
+class _Header(NamedTuple):
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: DType
+    nbytes: int
+
+
 class Archive:
     """An open `.npz` file."""
 
@@ -52,6 +61,9 @@ class Archive:
 
     def shape(self, name: str) -> tuple[int, ...]:
         """An array's shape, without reading it. Its elements are known to be numbers."""
+        return self._header(name).shape
+
+    def _header(self, name: str) -> _Header:
         info = self._members[name]
         # Only these are unpacked a piece at a time, and NumPy writes no other.
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -60,12 +72,31 @@ class Archive:
             start = io.BytesIO(member.read(_MAX_HEADER_BYTES))
             first = npy.read_magic(start) == (1, 0)
             read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-            shape, _, dtype = read_header(start)
+            shape, fortran_order, dtype = read_header(start)
         if dtype.kind not in "biuf" and dtype != _BFLOAT16:
             raise FormatError(
                 f"{name!r} must hold real numbers, got dtype {dtype!s:.80}; nothing is unpickled"
             )
-        return shape
+        return _Header(shape, fortran_order, dtype, start.tell())
+
+    def lazy(self, name: str) -> LazyArray:
+        """An array that is unpacked as it is read. Read it in order, to have it checked."""
+        shape, fortran_order, dtype, offset = self._header(name)
+        if fortran_order or not math.prod(shape):
+            return LazyArray.of(self.read(name))
+        member = self._archive.open(self._members[name])
+
+        def read(start: int, stop: int) -> Array:
+            with _blaming(f"the array {name!r}"):
+                if (skipped := offset + start * dtype.itemsize - member.tell()) < 0:
+                    skipped += member.tell() - member.seek(0)
+                member.read(skipped)  # a seek forwards would turn the checksum off
+                piece = np.frombuffer(member.read((stop - start) * dtype.itemsize), dtype)
+                if piece.size != stop - start or (stop == math.prod(shape) and member.read(1)):
+                    raise ValueError("it has more or less data than its shape needs")
+            return widen_bfloat16(piece.view("<u2")) if dtype == _BFLOAT16 else piece
+
+        return LazyArray(shape, float32 if dtype == _BFLOAT16 else dtype, read)
 
     def read(self, name: str) -> Array:
         """An array, whose `shape` the caller has accepted. bfloat16 becomes float32."""

@@ -1,23 +1,27 @@
-"""Safetensors files, read and written one tensor at a time, with no second copy of the data."""
+"""Safetensors files, read a piece at a time and written with no second copy of the data."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from io import BufferedReader
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from sdgraph.base.dtypes import Array
+from sdgraph.base.dtypes import Array, float32
 from sdgraph.base.errors import FormatError, LimitError
+from sdgraph.graph.cell import LazyArray
+from sdgraph.kernels.codegen.formats import BFloat16
 from sdgraph.serialization.limits import MAX_HEADER_BYTES, UnsupportedFileError
 from sdgraph.serialization.paths import PathLike, refuse_lfs_pointer, replacing
 
-_NUMPY_DTYPES = {"BOOL", "F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"}
+_DTYPES = {"BOOL": "?", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
+    f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)
+}
 
 
 def is_tensor_name(name: str) -> bool:
@@ -27,9 +31,7 @@ def is_tensor_name(name: str) -> bool:
 
 def widen_bfloat16(words: Array) -> Array:
     """The float32s whose upper halves these 16-bit words are."""
-    widened = words.astype(np.uint32)
-    widened <<= 16
-    return widened.view(np.float32)
+    return BFloat16(float32).decode(words, words.size)
 
 
 def write_tensors(
@@ -54,49 +56,51 @@ def write_tensors(
 class TensorFile:
     """An open safetensors file, whose header is known to account for exactly its bytes."""
 
-    def __init__(self, handle: Any, path: Path) -> None:
-        self._handle, self._path = handle, path
-        self.names: list[str] = handle.keys()
-        self.metadata: dict[str, str] = handle.metadata() or {}
+    def __init__(self, file: BufferedReader) -> None:
+        length = int.from_bytes(file.read(8), "little")
+        self._file, self._data_start, self._header = file, 8 + length, json.loads(file.read(length))
+        self.metadata: dict[str, str] = self._header.pop("__metadata__", None) or {}
+        self.names: list[str] = sorted(self._header)
 
     def shape(self, name: str) -> tuple[int, ...]:
         """A tensor's shape, without reading it."""
-        return tuple(self._handle.get_slice(name).get_shape())
+        return tuple(self._header[name]["shape"])
+
+    def lazy(self, name: str) -> LazyArray:
+        """A tensor, for as long as the file is open. bfloat16 becomes float32, which is exact."""
+        kind, (first, _) = self._header[name]["dtype"], self._header[name]["data_offsets"]
+        if kind not in _DTYPES:
+            raise UnsupportedFileError(f"{name!r} has the dtype {kind}; save it as float32")
+        dtype = np.dtype(_DTYPES[kind])
+
+        def read(start: int, stop: int) -> Array:
+            piece = np.empty(stop - start, dtype)
+            self._file.seek(self._data_start + first + start * dtype.itemsize)
+            if self._file.readinto(piece.data) != piece.nbytes:
+                raise FormatError(f"the tensor {name!r} was cut short while it was being read")
+            return widen_bfloat16(piece) if kind == "BF16" else piece
+
+        return LazyArray(self.shape(name), float32 if kind == "BF16" else dtype, read)
 
     def read(self, name: str) -> Array:
-        """A tensor, as a new array. bfloat16 becomes float32, which holds it exactly."""
-        dtype = self._handle.get_slice(name).get_dtype()
-        if dtype != "BF16" and dtype not in _NUMPY_DTYPES:
-            raise UnsupportedFileError(f"{name!r} has the dtype {dtype}; save it as float32")
+        """A tensor, as a new array."""
+        lazy = self.lazy(name)
+        array = lazy.read(0, math.prod(lazy.shape))
         try:
-            array: Array = (
-                self._bfloat16(name) if dtype == "BF16" else self._handle.get_tensor(name)
-            )
-        except (SafetensorError, ValueError, OverflowError) as error:
+            array.resize(lazy.shape)  # a reshaped view would not own its memory
+        except ValueError as error:  # NumPy has no array of such a shape, though it is empty
             raise FormatError(f"the tensor {name!r} is damaged: {error}") from None
         return array
-
-    def _bfloat16(self, name: str) -> Array:
-        # NumPy has no such dtype, so the library cannot return it.
-        data_start, header = self._header
-        start, end = header[name]["data_offsets"]
-        words = np.fromfile(self._path, "<u2", (end - start) // 2, offset=data_start + start)
-        return widen_bfloat16(words).reshape(self.shape(name))
-
-    @cached_property
-    def _header(self) -> tuple[int, Any]:
-        with self._path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            return 8 + length, json.loads(file.read(length))
 
 
 @contextmanager
 def open_tensors(path: Path) -> Iterator[TensorFile]:
-    """Open a safetensors file."""
+    """Open a safetensors file. The library checks it, but can read neither a part nor bfloat16."""
     refuse_lfs_pointer(path)  # also raises the usual errors, where the library's have no errno
-    try:
-        handle = safe_open(path, "numpy", backend="pread")  # the default holds two copies
-    except SafetensorError as error:
-        raise FormatError(f"it is cut short, damaged or of another format ({error})") from None
-    with handle:
-        yield TensorFile(handle, path)
+    with path.open("rb") as file:
+        try:
+            with safe_open(path, "numpy", backend="pread"):  # the default maps the file
+                pass
+        except SafetensorError as error:
+            raise FormatError(f"it is cut short, damaged or of another format ({error})") from None
+        yield TensorFile(file)

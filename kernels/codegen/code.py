@@ -17,10 +17,11 @@ from sdgraph.base.dims import Atom, Dim, Quotient, Size
 from sdgraph.base.dtypes import DType, bool_, float16, int32
 from sdgraph.base.polynomials import format_terms
 from sdgraph.kernels.codegen import library
+from sdgraph.kernels.codegen.binding import Binding
 from sdgraph.kernels.codegen.index import Counter, Word, counter, setting
 from sdgraph.kernels.codegen.kernel import STATUS, Launch
 from sdgraph.kernels.codegen.scalars import Expr, literal, select, wgsl_type
-from sdgraph.kernels.codegen.storage import VECTOR, Binding, can_vectorise
+from sdgraph.kernels.codegen.storage import VECTOR, can_vectorise
 from sdgraph.kernels.codegen.values import Result, Tensor
 
 _NAME = re.compile(r"[A-Za-z_]\w*")
@@ -306,7 +307,7 @@ class Code:
         if tensor not in self._bindings:
             vector = vector and can_vectorise(tensor.dtype) and tensor.size % VECTOR == 0
             name = f"buffer{len(self._bindings)}"
-            self._bindings[tensor] = Binding(name, tensor.dtype, vector, tensor.segments)
+            self._bindings[tensor] = Binding(name, tensor.format, vector, tensor.segments)
         return self._bindings[tensor]
 
     def _atom(self, atom: Atom) -> str:

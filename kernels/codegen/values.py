@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import DType
 from sdgraph.base.shapes import Shape, size_of
+from sdgraph.kernels.codegen.formats import Format, plain
 from sdgraph.kernels.codegen.index import Index, broadcast_index, flatten, reshape_index
 from sdgraph.kernels.codegen.scalars import Expr
 from sdgraph.kernels.codegen.storage import Segments
@@ -60,12 +61,24 @@ class Value(ABC):
 class Tensor(Value):
     """An array in device memory, flat and row-major.
 
-    A `guarded` tensor outlives the run, so it is not written once a check has failed.
+    A `guarded` tensor outlives the run, so it is not written once a check has failed. Its
+    `stored_as` is plain by default; only a weight that is never written can be in a packed format.
     """
 
     name: str
     guarded: bool = False
     segments: Segments = field(default_factory=Segments)
+    stored_as: Format | None = None
+
+    @property
+    def format(self) -> Format:
+        """How its elements lie in its buffer."""
+        return self.stored_as or plain(self.dtype)
+
+    @property
+    def nbytes(self) -> Size:
+        """The bytes that its elements take."""
+        return self.format.nbytes(self.size)
 
     def at(self, code: Code, index: Index) -> Expr:
         return code.load(self, flatten(index, self.shape))

@@ -206,11 +206,11 @@ class Graph:
     def _draw(self, variable: Variable, seed: int, position: int) -> Array:
         assert variable.initializer is not None
         shape = static(variable.shape)
-        drawn = variable.initializer.draw(np.random.default_rng([seed, position]), shape)
-        array = to_array(drawn, variable.dtype)
+        generator = np.random.default_rng([seed, position])
+        array = initializers.draw_value(variable.initializer, generator, shape, variable.dtype)
         if array.shape != shape:
             raise ShapeError(f"the initialiser of {variable} gave shape {array.shape}")
-        return array.copy()
+        return array
 
     def reset_parameters(self, seed: int | None = None) -> None:
         """Draw again every parameter and state that has an initialiser, except frozen ones.

@@ -11,8 +11,9 @@ from typing import Literal
 
 import numpy as np
 
-from sdgraph.base.dtypes import Array
+from sdgraph.base.dtypes import Array, DType, to_array
 from sdgraph.base.errors import ShapeError
+from sdgraph.graph.cell import LazyArray, pieces
 from sdgraph.graph.config import NamedConfig, register_config
 
 __all__ = [
@@ -73,9 +74,14 @@ class Normal(Initializer):
 
     def draw(self, generator: np.random.Generator, shape: tuple[int, ...]) -> Array:
         values = generator.standard_normal(shape, np.float32)
-        while (outside := np.abs(values) > self.cut).any():
-            values[outside] = generator.standard_normal(int(outside.sum()), np.float32)
-        return values * self.std + self.mean
+        parts = [values.reshape(-1)[start:stop] for start, stop in pieces(0, values.size)]
+        while parts := [part for part in parts if (np.abs(part) > self.cut).any()]:
+            for part in parts:
+                outside = np.abs(part) > self.cut
+                part[outside] = generator.standard_normal(int(outside.sum()), np.float32)
+        values *= self.std
+        values += self.mean
+        return values
 
 
 @register_config("init.uniform")
@@ -91,7 +97,10 @@ class Uniform(Initializer):
         self.require("high", 0 <= self.high - self.low < math.inf, "finite and at least low")
 
     def draw(self, generator: np.random.Generator, shape: tuple[int, ...]) -> Array:
-        return generator.random(shape, np.float32) * (self.high - self.low) + self.low
+        values = generator.random(shape, np.float32)
+        values *= self.high - self.low
+        values += self.low
+        return values
 
 
 @register_config("init.variance_scaling")
@@ -130,6 +139,18 @@ class Orthogonal(Initializer):
         q, r = np.linalg.qr(generator.standard_normal((max(rows, columns), min(rows, columns))))
         matrix: Array = q * np.sign(np.diagonal(r)) * self.gain
         return (matrix if rows >= columns else matrix.T).reshape(shape)
+
+
+def draw_value(
+    initializer: Initializer, generator: np.random.Generator, shape: tuple[int, ...], dtype: DType
+) -> Array:
+    """What `initializer` draws, as an array of `dtype` that nobody else refers to."""
+    drawn = initializer.draw(generator, shape)
+    if type(initializer) not in (Constant, Normal, Uniform, VarianceScaling):
+        return to_array(drawn, dtype).copy()  # a user's may return an array that it keeps
+    if drawn.dtype == dtype and drawn.flags.owndata:
+        return drawn
+    return LazyArray.of(drawn).astype(dtype).whole()
 
 
 def constant(value: float) -> Initializer:

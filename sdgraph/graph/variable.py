@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, NoReturn, TypeAlias
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from sdgraph.base.dims import Dim, Size
@@ -15,7 +16,7 @@ from sdgraph.base.exports import named
 from sdgraph.base.location import Location
 from sdgraph.base.shapes import Requirement, Shape, size_of
 from sdgraph.graph.building import Arguments, on_failure
-from sdgraph.graph.cell import Cell
+from sdgraph.graph.cell import Cell, LazyArray
 from sdgraph.graph.initializers import Initializer
 from sdgraph.graph.protocols import ArrayFunctions, Binary, array_functions
 
@@ -145,7 +146,7 @@ class Variable:
         """A copy of the current value, wherever that lives. Assign to change it."""
         if self.cell is None:
             raise GraphError(f"{self} holds no value; compute it with sd.run")
-        return self.cell.read().copy()
+        return np.require(self.cell.read(), requirements=("C", "W"))
 
     @value.setter
     def value(self, value: ArrayLike) -> None:
@@ -157,7 +158,7 @@ class Variable:
             raise DTypeError(f"cannot assign to {self}: {error}") from None
         if array.shape != self.shape:
             raise ShapeError(f"cannot assign a value of shape {array.shape} to {self}")
-        self.cell.write(array.copy())
+        self.cell.write(LazyArray.of(array))
 
     def freeze(self) -> Variable:
         """Leave `graph.parameters`, so that trainers made from now on leave it alone."""
@@ -171,8 +172,16 @@ class Variable:
         if self.kind not in ("parameter", "constant"):
             raise GraphError(f"only a parameter or a constant can be unfrozen, not {self}")
         require_dtype(self.dtype, FLOATS, f"the dtype of the parameter {self.name!r}")
+        self._refuse_if_packed("trained")
         self._become("parameter", frozen=False)
         return self
+
+    def _refuse_if_packed(self, action: str) -> None:
+        if self.cell is not None and self.cell.format.packed:
+            raise GraphError(
+                f"{self} is packed as {self.cell.format.name}, so it cannot be {action}; leave it "
+                "out with sd.quantize(..., only=...)"
+            )
 
     def _become(self, kind: Kind, frozen: bool) -> None:
         before = self.kind, self.frozen

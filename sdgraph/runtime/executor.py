@@ -148,6 +148,7 @@ def run(
 def _new_value(state: Variable, value: Operand) -> Variable:
     if state.kind not in ("parameter", "state"):
         raise GraphError(f"only a parameter or a state can be updated, not {state}")
+    state._refuse_if_packed("updated")
     if is_scalar(value):
         return state.graph.literal(value, state.dtype, state.shape)
     new = as_variables(state, value)[1]

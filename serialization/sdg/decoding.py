@@ -6,16 +6,19 @@ Ops and configs are only looked up by name: nothing is imported or evaluated.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-from sdgraph.base.dtypes import DTYPES, FLOATS, Array, DType, require_dtype
+from sdgraph.base.dtypes import DTYPES, FLOATS, DType, float32, float64, require_dtype
 from sdgraph.base.errors import FormatError, UnknownNameError
-from sdgraph.base.shapes import Shape
+from sdgraph.base.shapes import Shape, size_of, static
+from sdgraph.graph.cell import Cell, LazyArray, decoded
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.initializers import Initializer
 from sdgraph.graph.properties import conform, decode
 from sdgraph.graph.restoring import restore_node
-from sdgraph.graph.variable import PHASES, Variable
+from sdgraph.graph.variable import PHASES, Kind, Variable
+from sdgraph.kernels.codegen.formats import PACKED_FORMATS, plain
+from sdgraph.ops.random_bits import COUNTER, RANK
 from sdgraph.serialization.limits import UnsupportedFileError, require_axes
 from sdgraph.serialization.safetensors_file import TensorFile
 from sdgraph.serialization.sdg.encoding import checksum
@@ -112,39 +115,101 @@ def _variables(graph: Graph, names: object) -> list[Variable]:
     return [graph[name] for name in names]
 
 
+class _Leaf(NamedTuple):
+    """What every leaf's entry has."""
+
+    name: str
+    kind: Kind
+    shape: Shape
+    dtype: DType
+
+    @classmethod
+    def take(cls, entry: _Entry, graph: Graph) -> Self:
+        name = graph.names.qualified(entry.take("name", str))
+        kind = entry.choose("kind", ("placeholder", "parameter", "state", "constant"))
+        dtype = _DTYPES[entry.choose("dtype", _DTYPES)]
+        shape = conform(decode(entry.take("shape", list), graph), Shape)
+        require_axes(shape, name)
+        return cls(name, kind, shape, dtype)
+
+
+class _Value:
+    """A leaf's tensor, which has the shape and dtype that its entry says. It is not read yet."""
+
+    def __init__(self, entry: _Entry, leaf: _Leaf, tensors: TensorFile, unread: set[str]) -> None:
+        self._name = leaf.name
+        self.key = key = entry.take("tensor", str, leaf.name)
+        if key not in unread:
+            raise FormatError(f"the value of {leaf.name!r} is missing")
+        unread.remove(key)
+        self.units, self._checksum = tensors.lazy(key), entry.take("sha256", str)
+        self.format, stored_shape = plain(leaf.dtype), leaf.shape
+        if (name := entry.choose("format", ("plain", *PACKED_FORMATS), "plain")) != "plain":
+            require_dtype(leaf.dtype, (float32, float64), f"the dtype of the packed {leaf.name!r}")
+            self.format = PACKED_FORMATS[name](leaf.dtype)
+            stored_shape = (self.format.length(size_of(leaf.shape)),)
+        if (self.units.shape, self.units.dtype) != (stored_shape, self.format.unit):
+            raise FormatError(
+                f"{leaf.name!r} is {self.format.unit} {stored_shape}, but its value is "
+                f"{self.units.dtype} {self.units.shape}"
+            )
+        if min(static(leaf.shape), default=0) < 0:
+            raise FormatError(f"{leaf.name!r} cannot have the shape {leaf.shape}")
+        self.shape = static(leaf.shape)
+
+    def verify(self, units: LazyArray) -> None:
+        """Raise `FormatError` unless these are the units that were saved."""
+        if checksum(units) != self._checksum:
+            raise FormatError(
+                f"the value of {self._name!r} is damaged: its checksum does not match"
+            )
+        if units.dtype.kind == "b" and any(x.view("uint8").max() > 1 for _, x in units.pieces()):
+            raise FormatError(f"the bools of {self._name!r} must be 0 or 1")
+
+
+class SavedWeights:
+    """A model's parameters and states in an open file, by name. Its nodes are not looked at."""
+
+    def __init__(self, content: dict[str, Any], tensors: TensorFile) -> None:
+        whole, unread = _Entry(content), set(tensors.names)
+        private, graph = whole.take("private", list), Graph()
+        self._values: dict[str, _Value] = {}
+        for number, data in enumerate(whole.take("leaves", list)):
+            with _part(f"leaf {number}"):
+                leaf = _Leaf.take(entry := _Entry(data), graph)
+                if leaf.kind in ("parameter", "state") and leaf.name not in private:
+                    self._values[leaf.name] = _Value(entry, leaf, tensors, unread)
+        self.names = [name for name in self._values if name not in (COUNTER, RANK)]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """A weight's shape."""
+        return self._values[name].shape
+
+    def lazy(self, name: str) -> LazyArray:
+        """A weight's elements, once they have passed their checksum."""
+        value = self._values[name]
+        value.verify(value.units)
+        return decoded(value.units, value.format, value.shape)
+
+
 def _add_leaf(graph: Graph, entry: _Entry, tensors: TensorFile, unread: set[str]) -> None:
-    name = graph.names.qualified(entry.take("name", str))
-    kind = entry.choose("kind", ("placeholder", "parameter", "state", "constant"))
-    dtype = _DTYPES[entry.choose("dtype", _DTYPES)]
-    shape = conform(decode(entry.take("shape", list), graph), Shape)
-    require_axes(shape, name)
+    name, kind, shape, dtype = described = _Leaf.take(entry, graph)
     if kind == "placeholder":
         graph.placeholder(name, shape, dtype)
     else:
-        key = entry.take("tensor", str, name)
-        if key not in unread:
-            raise FormatError(f"the value of {name!r} is missing")
-        unread.remove(key)
-        array = _checked(tensors.read(key), name, shape, dtype, entry.take("sha256", str))
-        leaf = graph.add_leaf(kind, name, array.shape, dtype, array)
+        value = _Value(entry, described, tensors, unread)
+        units = tensors.read(value.key)
+        value.verify(LazyArray.of(units))
+        leaf = graph.add_leaf(kind, name, shape, dtype)
+        leaf.cell = Cell(units, value.format, value.shape)
         if kind == "parameter":
             require_dtype(dtype, FLOATS, f"the dtype of the parameter {name!r}")
             leaf.frozen = entry.take("frozen", bool, False)
+        if value.format.packed and kind != "constant" and not leaf.frozen:
+            raise FormatError(f"{name!r} is packed, so it must be a constant or a frozen parameter")
         if kind != "constant" and (data := entry.take("initializer", dict, None)) is not None:
             leaf.initializer = conform(decode(data, graph), Initializer)
     entry.finish()
-
-
-def _checked(array: Array, name: str, shape: Shape, dtype: DType, expected: str) -> Array:
-    if (array.shape, array.dtype) != (shape, dtype):
-        raise FormatError(
-            f"{name!r} is {dtype} {shape}, but its value is {array.dtype} {array.shape}"
-        )
-    if checksum(array) != expected:
-        raise FormatError(f"the value of {name!r} is damaged: its checksum does not match")
-    if dtype.kind == "b" and array.view("uint8").max(initial=0) > 1:
-        raise FormatError(f"the bools of {name!r} must be 0 or 1")
-    return array
 
 
 def _add_node(graph: Graph, entry: _Entry) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import ConfigError, GraphError
+from sdgraph.graph.cell import LazyArray
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import OPS
 from sdgraph.graph.properties import encode
@@ -19,10 +20,12 @@ from sdgraph.serialization.safetensors_file import is_tensor_name
 from sdgraph.serialization.sdg.private import left_out
 
 
-def checksum(array: Array) -> str:
+def checksum(array: LazyArray) -> str:
     """The SHA-256 of an array's elements, little-endian and row-major."""
-    dense = np.asarray(array, array.dtype.newbyteorder("<"), order="C")
-    return hashlib.sha256(dense.reshape(-1).data).hexdigest()
+    digest = hashlib.sha256()
+    for _, piece in array.pieces():
+        digest.update(np.ascontiguousarray(piece, array.dtype.newbyteorder("<")).data)
+    return digest.hexdigest()
 
 
 def encode_graph(
@@ -61,7 +64,7 @@ def add_checksums(content: dict[str, Any], tensors: Mapping[str, Array]) -> None
     """Complete the result of `encode_graph`."""
     for entry in content["leaves"]:
         if entry["kind"] != "placeholder":
-            entry["sha256"] = checksum(tensors[entry.get("tensor", entry["name"])])
+            entry["sha256"] = checksum(LazyArray.of(tensors[entry.get("tensor", entry["name"])]))
 
 
 def _names(graph: Graph, variables: Iterable[Variable], what: str) -> list[str]:
@@ -91,7 +94,9 @@ def _encode_leaf(leaf: Variable, tensors: dict[str, Array]) -> dict[str, Any]:
         key = leaf.name
         while not is_tensor_name(key) or (key != leaf.name and key in leaf.graph) or key in tensors:
             key = entry["tensor"] = "_" + key.encode(errors="replace").decode()
-        tensors[key] = leaf.cell.read()
+        if leaf.cell.format.packed:
+            entry["format"] = leaf.cell.format.name
+        tensors[key] = leaf.cell.units() if leaf.cell.format.packed else leaf.cell.read()
     return entry
 
 

@@ -16,12 +16,13 @@ from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.serialization.limits import TOO_DEEP, UnsupportedFileError, excess, reading
 from sdgraph.serialization.paths import PathLike, as_path, warn_of_suffix
-from sdgraph.serialization.safetensors_file import open_tensors, write_tensors
-from sdgraph.serialization.sdg.decoding import decode_graph
+from sdgraph.serialization.safetensors_file import TensorFile, open_tensors, write_tensors
+from sdgraph.serialization.sdg.decoding import SavedWeights, decode_graph
 from sdgraph.serialization.sdg.encoding import add_checksums, encode_graph
 from sdgraph.serialization.snapshot import snapshot
 
-VERSION = 1
+#: Version 2 added packed weights. A graph that has none is written as version 1.
+VERSION = 2
 _KEY = "sdgraph"
 
 
@@ -55,18 +56,19 @@ def load_checkpoint(path: PathLike) -> tuple[Graph, dict[str, Any] | None]:
     """`load`, and the `extra` of `save_checkpoint`. That is None in a file that `save` wrote."""
     path = as_path(path)
     with reading(path), open_tensors(path) as tensors:
-        if _KEY not in tensors.metadata:
-            raise FormatError("it holds tensors but no graph; read those with sd.load_weights")
-        document = _unseal(tensors.metadata[_KEY])
+        document = _document(tensors)
         content = document["content"]
-        if problem := excess(content):
-            raise FormatError(problem)
         extra = content.pop("extra", None)
         if not isinstance(extra, dict | None):
             raise FormatError(f"'extra' must be an object, got {extra!r:.80}")
         graph = decode_graph(content, tensors)
         axis_roles.restore(graph, document.get("axis_roles", {}))
         return graph, extra
+
+
+def saved_weights(tensors: TensorFile) -> SavedWeights:
+    """The weights of an open `.sdg` file. They need none of its custom ops."""
+    return SavedWeights(_document(tensors)["content"], tensors)
 
 
 def require_graph(graph: object) -> None:
@@ -92,12 +94,22 @@ def _write(
         raise ConfigError(f"cannot save the graph: not all of it is strict JSON: {error}") from None
     if roles := axis_roles.of_graph(graph):  # after the content, where older readers pass over it
         text += ',"axis_roles":' + json.dumps(roles, separators=(",", ":"))
-    write_tensors(path, tensors, {_KEY: _seal(text)})
+    version = 2 if any("format" in leaf for leaf in content["leaves"]) else 1
+    write_tensors(path, tensors, {_KEY: _seal(text, version)})
 
 
-def _seal(text: str) -> str:
+def _document(tensors: TensorFile) -> dict[str, Any]:
+    if _KEY not in tensors.metadata:
+        raise FormatError("it holds tensors but no graph; read those with sd.load_weights")
+    document = _unseal(tensors.metadata[_KEY])
+    if problem := excess(document["content"]):
+        raise FormatError(problem)
+    return document
+
+
+def _seal(text: str, version: int) -> str:
     digest = hashlib.sha256(text.encode()).hexdigest()
-    return f'{{"version":{VERSION},"sha256":"{digest}","content":{text}}}'
+    return f'{{"version":{version},"sha256":"{digest}","content":{text}}}'
 
 
 def _unseal(sealed: str) -> dict[str, Any]:
@@ -116,6 +128,7 @@ def _unseal(sealed: str) -> dict[str, Any]:
                 f"it has format version {version}, and this sdgraph reads up to version {VERSION}; "
                 "upgrade sdgraph"
             )
-        case {"content": dict()} if sealed == _seal(sealed.partition('"content":')[2][:-1]):
-            return dict(document)
+        case {"version": int(version), "content": dict()} if version >= 1:
+            if sealed == _seal(sealed.partition('"content":')[2][:-1], version):
+                return dict(document)
     raise FormatError("its graph is damaged: the checksum does not match")

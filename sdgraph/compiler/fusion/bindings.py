@@ -9,20 +9,24 @@ from dataclasses import dataclass
 
 from sdgraph.base.device_info import METAL_STORAGE_BUFFERS, DeviceInfo
 from sdgraph.base.dims import Size, Sizes, evaluate
-from sdgraph.base.dtypes import DType
 from sdgraph.compiler.program import Program
 from sdgraph.graph.kinds import AnchorOp
 from sdgraph.graph.variable import Node, Variable
-from sdgraph.kernels.codegen.storage import Segments, stored_bytes
+from sdgraph.kernels.codegen.formats import Format, plain
+from sdgraph.kernels.codegen.storage import Segments
 from sdgraph.kernels.codegen.values import Tensor
 
-Extent = tuple[Size, DType]
+Extent = tuple[Size, Format]
 
 
 def extents_of(program: Program) -> set[Extent]:
-    """The size and dtype of each value that the program could store."""
+    """The size and format of each value that the program could store, packed or decoded."""
     values = [*program.leaves(), *(y for node in program.all_nodes() for y in node.outputs)]
-    return {(value.size, value.dtype) for value in values}
+    return {(x.size, format) for x in values for format in (_format_of(x), plain(x.dtype))}
+
+
+def _format_of(value: Variable) -> Format:
+    return value.cell.format if value.cell else plain(value.dtype)
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Bindings:
     def of(cls, device: DeviceInfo, extents: Iterable[Extent], sizes: Sizes) -> "Bindings":
         """For these sizes. It is the same for all sizes at which nothing is too large."""
         step = 2 ** (device.max_binding_bytes.bit_length() - 1)  # so that every offset is aligned
-        needed = {(n, dtype): stored_bytes(evaluate(n, sizes), dtype) for n, dtype in extents}
+        needed = {(n, format): format.nbytes(evaluate(n, sizes)) for n, format in extents}
         large = [
             (extent, Segments(-(-nbytes // step), step))
             for extent, nbytes in needed.items()
@@ -50,18 +54,23 @@ class Bindings:
         ]
         return cls(min(device.max_storage_buffers, METAL_STORAGE_BUFFERS) - 1, frozenset(large))
 
-    def segments(self, value: Variable) -> Segments:
-        """How a value's buffer is bound."""
-        found = (split for extent, split in self.large if extent == (value.size, value.dtype))
-        return next(found, Segments())
-
     def tensor(self, value: Variable, guarded: bool = False) -> Tensor:
         """The tensor that stores a value."""
-        return Tensor(value.shape, value.dtype, value.name, guarded, self.segments(value))
+        format = _format_of(value)
+        segments = self._segments((value.size, format))
+        return Tensor(value.shape, value.dtype, value.name, guarded, segments, format)
+
+    def unpacked(self, tensor: Tensor) -> Tensor:
+        """A tensor in the plain format, for a copy of a packed one."""
+        segments = self._segments((tensor.size, plain(tensor.dtype)))
+        return Tensor(tensor.shape, tensor.dtype, tensor.name, segments=segments)
 
     def count(self, values: Iterable[Variable]) -> int:
         """The bindings that these values take."""
-        return sum(self.segments(value).count for value in values)
+        return sum(self._segments((x.size, _format_of(x))).count for x in values)
+
+    def _segments(self, extent: Extent) -> Segments:
+        return next((split for large, split in self.large if large == extent), Segments())
 
     def besides_inputs(self, node: Node) -> int:
         """The bindings that a node's outputs and scratch memory take."""

@@ -17,7 +17,7 @@ from sdgraph.compiler.fusion.kernel_dedup import Form, form_of, rebound
 from sdgraph.compiler.fusion.ordering import Commit, order_groups
 from sdgraph.compiler.planning.costs import elements_touched
 from sdgraph.compiler.program import Program, Repeat
-from sdgraph.graph.kinds import AnchorOp, EditOp, ElementwiseOp, IndexMapOp
+from sdgraph.graph.kinds import AnchorOp, EditOp, ElementwiseOp, IndexMapOp, PrimitiveOp
 from sdgraph.graph.tape import Tape, on_behalf_of, on_tape
 from sdgraph.graph.variable import PHASES, Node, Phase, Variable
 from sdgraph.graph.walk import needed_nodes
@@ -126,6 +126,8 @@ def fuse(program: Program, bindings: Bindings) -> Fused:
     _refuse_float64(program)
     leaves = {x: bindings.tensor(x, x in program.updates) for x in program.leaves()}
     tasks, outputs = _fuse(program, bindings, leaves, None)
+    unpacked = _unpack(outputs, bindings, tasks, "forward")
+    outputs = [unpacked.get(tensor, tensor) for tensor in outputs]
     largest = {output.size: node for node in program.all_nodes() for output in node.outputs}
     return Fused(tasks, leaves, outputs, largest)
 
@@ -161,7 +163,11 @@ def _fuse(
             tasks += _loop_tasks(node, node.op, tensors, bindings, phase)
             continue
         written = [tensors[value] for value in step.made if value in stored or step.anchors]
-        kernel, touched = describe(step, tensors, stored), elements_touched(step, tensors)
+        bound: Mapping[Variable, Tensor] = tensors
+        if not isinstance(node.op, PrimitiveOp):  # a user's shader reads its buffers as they are
+            unpacked = _unpack([tensors[x] for x in step.inputs], bindings, tasks, phase)
+            bound = {x: unpacked.get(tensors[x], tensors[x]) for x in (*step.inputs, *step.made)}
+        kernel, touched = describe(step, bound, stored), elements_touched(step, bound)
         tasks.append(task := Task(_name(step), phase, kernel, written, touched))
         if form := form_of(step, tensors, stored):
             first, its = firsts.setdefault(form.key, (task, form))
@@ -172,6 +178,15 @@ def _fuse(
 
 def _copy_task(source: Tensor, target: Tensor, phase: Phase) -> Task:
     return Task("copy", phase, Pointwise(target.size, Epilogue(((target, source),))), [target])
+
+
+def _unpack(
+    tensors: Sequence[Tensor], bindings: Bindings, tasks: list[Task | LoopTask], phase: Phase
+) -> dict[Tensor, Tensor]:
+    """A plain copy of each of `tensors` that is packed. The tasks that fill them join `tasks`."""
+    copies = {tensor: bindings.unpacked(tensor) for tensor in tensors if tensor.format.packed}
+    tasks += [_copy_task(source, copy, phase) for source, copy in copies.items()]
+    return copies
 
 
 def _loop_tasks(

@@ -38,7 +38,7 @@ def form_of(
 
     def end(x: Variable) -> Hashable:
         tensor = tensors[x]
-        layout = (tensor.shape, tensor.dtype, tensor.guarded, tensor.segments)
+        layout = (tensor.shape, tensor.format, tensor.guarded, tensor.segments)
         return number(x), x.shape, x.dtype, x in stored, number(tensor), layout
 
     def step(node: Node) -> Hashable:

@@ -15,7 +15,6 @@ from sdgraph.base.tables import format_bytes
 from sdgraph.compiler.fusion.fuse import Fused, LoopTask, Task
 from sdgraph.compiler.planning.costs import cost_of, cut
 from sdgraph.kernels.codegen.kernel import Launch
-from sdgraph.kernels.codegen.storage import stored_bytes
 from sdgraph.kernels.codegen.values import Tensor
 from sdgraph.kernels.templates.loops import GATE_ENTRY, MAX_GATE_ENTRIES, gate_launch
 
@@ -81,7 +80,7 @@ def schedule(fused: Fused, device: DeviceInfo, sizes: Sizes, choose: Choice | No
 
 def tensor_bytes(tensor: Tensor, sizes: Sizes) -> int:
     """The bytes of a tensor's buffer, which WebGPU does not allow to be empty."""
-    return stored_bytes(evaluate(tensor.size, sizes), tensor.dtype) or 16
+    return tensor.format.nbytes(evaluate(tensor.size, sizes)) or 16
 
 
 def bound_ranges(launch: Launch, sizes: Sizes) -> Iterator[tuple[int, int]]:
@@ -160,7 +159,7 @@ class _Scheduler:
 def _traffic(task: Task, launch: Launch, sizes: Sizes) -> int:
     def moved(tensor: Tensor) -> int:
         touched = evaluate(task.touched.get(tensor, tensor.size), sizes)
-        return stored_bytes(min(touched, evaluate(tensor.size, sizes)), tensor.dtype)
+        return tensor.format.nbytes(min(touched, evaluate(tensor.size, sizes)))
 
     return sum(map(moved, {*launch.reads, *launch.writes}))
 

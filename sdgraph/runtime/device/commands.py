@@ -28,11 +28,12 @@ _HEAVY_PASS = 1 / 32
 
 
 class Stored(NamedTuple):
-    """An array at the start of a buffer."""
+    """An array in a buffer. Only a part that is read back has an `offset`, in bytes."""
 
     buffer: Handle
     shape: tuple[int, ...]
     dtype: DType
+    offset: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -116,7 +117,7 @@ class Commands:
 
     def copy(self, source: Handle, target: Handle, nbytes: int) -> None:
         """Copy the start of one buffer to the start of another."""
-        self._copy(source, target.raw, 0, nbytes)
+        self._copy(source, 0, target.raw, 0, nbytes)
         self.gpu.note_write(target)
 
     def on_submit(self, action: Callable[[], None]) -> None:
@@ -176,12 +177,12 @@ class Commands:
             self._pass.end()
         self._pass, self._barrier, self._pass_cost = None, False, 0
 
-    def _copy(self, source: Handle, target: Any, offset: int, nbytes: int) -> None:
+    def _copy(self, source: Handle, start: int, target: Any, offset: int, nbytes: int) -> None:
         if nbytes:
             self._end_pass(receipt=self._pass is not None)
             if self._buffers >= _MAX_BUFFERS:
                 self._stream()
-            self._encoder.copy_buffer_to_buffer(source.raw, 0, target, offset, nbytes)
+            self._encoder.copy_buffer_to_buffer(source.raw, start, target, offset, nbytes)
             self._buffers += 1
 
     def _stream(self) -> None:
@@ -214,7 +215,7 @@ class Commands:
         offsets = staging_offsets(arrays)
         gpu, staging = self.gpu, self.gpu.staging(offsets[-1])
         for array, offset in zip(arrays, offsets, strict=False):
-            self._copy(array.buffer, staging, offset, array.nbytes)
+            self._copy(array.buffer, array.offset, staging, offset, array.nbytes)
         self._send(lambda encoder: encoder.copy_buffer_to_buffer(gpu.count.raw, 0, staging, 0, 4))
         try:
             map_for_reading(staging, offsets[-1])

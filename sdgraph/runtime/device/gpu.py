@@ -150,10 +150,10 @@ class Gpu:
         """Use a new staging buffer from now on."""
         self._staging = None
 
-    def write(self, buffer: Handle, data: Array) -> None:
+    def write(self, buffer: Handle, data: Array, offset: int = 0) -> None:
         """Upload bytes. They take effect before the whole of the next submission."""
         if data.size:
-            self.raw.queue.write_buffer(buffer.raw, 0, data)
+            self.raw.queue.write_buffer(buffer.raw, offset, data)
             self.counters["bytes_uploaded"] += data.nbytes
         self.note_write(buffer)
 

@@ -4,15 +4,13 @@ On OpenGL, freeing an object in one thread during another's submission aborts th
 object whose owner is gone waits here until the device is next held.
 """
 
-import ctypes
 import gc
-import os
-import sys
 import weakref
 from collections import deque
 from typing import Any
 
 from sdgraph.base.errors import LimitError
+from sdgraph.base.host_memory import host_memory
 from sdgraph.base.tables import format_bytes
 from sdgraph.runtime.device.receipts import Period
 
@@ -73,12 +71,3 @@ class Memory:
                 "smaller batch, or raise device.memory_budget"
             )
         self._collect_at = 2 * (self.live_bytes + nbytes) + _GROWTH
-
-
-def host_memory() -> int:
-    """The bytes of physical memory in this machine."""
-    if sys.platform == "win32":
-        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
-        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
-        return int(status[1])
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -1,13 +1,16 @@
 """What a graph keeps on a device: one copy of each weight, and the status word of its checks."""
 
+import math
+from contextlib import AbstractContextManager
+
 from sdgraph.base.dtypes import Array
-from sdgraph.base.shapes import static
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.codegen.storage import stored_bytes, to_stored
 from sdgraph.runtime.device.check_status import Status
 from sdgraph.runtime.device.commands import Commands, Stored
 from sdgraph.runtime.device.gpu import Gpu
+from sdgraph.runtime.device.receipts import Period
 
 
 def status_of(graph: Graph, gpu: Gpu) -> Status:
@@ -22,16 +25,21 @@ def status_of(graph: Graph, gpu: Gpu) -> Status:
 
 
 class Weight:
-    """A cell's replica on a device. Its buffer never changes, so bind groups can keep it."""
+    """A cell's replica on a device. Its buffer never changes, so bind groups can keep it.
+
+    Attributes:
+        version: the cell's version that the buffer holds, or -1 if it holds none.
+        stored: the buffer, as a flat array of the units of the cell's format.
+    """
 
     def __init__(self, variable: Variable, gpu: Gpu) -> None:
         assert variable.cell is not None
         self._cell, self._gpu = variable.cell, gpu
         self._status = status_of(variable.graph, gpu)
-        self._name, self._version = variable.name, -1
-        (count,) = static((variable.size,))
-        buffer = gpu.allocate(stored_bytes(count, variable.dtype))
-        self.stored = Stored(buffer, static(variable.shape), variable.dtype)
+        self._name, self.version, self._updated = variable.name, -1, False
+        count, format = math.prod(self._cell.shape), self._cell.format
+        buffer = gpu.allocate(format.nbytes(count))
+        self.stored = Stored(buffer, (format.length(count),), format.unit)
 
     @staticmethod
     def existing(variable: Variable, gpu: Gpu) -> "Weight | None":
@@ -47,30 +55,52 @@ class Weight:
         return weight
 
     def fetch_if_stale(self) -> None:
-        """Bring a newer value to the host. Call it before taking the device, to hold only one."""
-        if self._is_stale:
-            self._cell.read()
+        """Move a newer value here if it is large, and else bring it to the host for `refresh`.
+
+        Call it before taking the device, to hold only one, and before encoding anything.
+        """
+        if self._is_stale and self._cell.is_large:
+            self._cell.move_to(self)
+        elif self._is_stale:
+            self._cell.units()
 
     def refresh(self) -> None:
-        """Upload the cell's value, if this copy is behind."""
+        """Have the cell's value uploaded with the next submission, if this copy is behind."""
         if self._is_stale:
             version = self._cell.version
-            self._gpu.write(self.stored.buffer, to_stored(self._cell.read()))
-            self._version = version
+            self._gpu.write(self.stored.buffer, to_stored(self._cell.units()))
+            self.version, self._updated = version, False
 
     def mark_updated(self) -> None:
         """Note that a run has written the buffer."""
         self._gpu.note_write(self.stored.buffer)
-        if self._cell.update(self, self._version):
-            self._version += 1
+        self._updated = True
+        if self._cell.update(self, self.version):
+            self.version += 1
 
-    def read(self) -> Array:
-        """Wait for the device, and return the value."""
+    def locked(self) -> AbstractContextManager[None]:
+        """Hold the device."""
+        return self._gpu.locked()
+
+    def download(self, start: int, stop: int) -> Array:
+        """These units. If a run has updated them, this raises the error of a failed check."""
         remedy = "assign it a value, or load a checkpoint"
-        with self._gpu.locked():
-            self.stored.buffer.period.require_done(f"the value of {self._name!r}", remedy)
-            return Commands(self._gpu).submit([self.stored], [self._status])[0]
+        self.stored.buffer.period.require_done(f"the value of {self._name!r}", remedy)
+        watched = [self._status] if self._updated else []
+        return Commands(self._gpu).submit([self._part(start, stop)], watched)[0]
+
+    def upload(self, start: int, units: Array) -> None:
+        """Write units, and wait for the receipt, which raises if the driver dropped the work."""
+        self.version, self._updated = -1, False
+        empty = self._part(start, start)
+        self._gpu.write(empty.buffer, to_stored(units), empty.offset)
+        empty.buffer.period = Period()  # losing this piece would not spoil the earlier ones
+        Commands(self._gpu).submit([empty])
+
+    def _part(self, start: int, stop: int) -> Stored:
+        offset = stored_bytes(start, self.stored.dtype)
+        return self.stored._replace(shape=(stop - start,), offset=offset)
 
     @property
     def _is_stale(self) -> bool:
-        return self._version != self._cell.version or self.stored.buffer.period.dropped
+        return self.version != self._cell.version or self.stored.buffer.period.dropped

@@ -18,17 +18,23 @@ from sdgraph.graph.variable import Node, Variable
 def evaluate(program: Program, given: Mapping[Variable, Array], sizes: Sizes) -> list[Array]:
     """The program's results. They may share memory with one another and with `given`."""
     values = dict(given)
-    values.update({x: x.cell.read() for x in program.leaves() if x.cell and x not in given})
+
+    def value_of(x: Variable) -> Array:
+        if x not in values:  # a weight, which if it is packed is decoded only while it is needed
+            assert x.cell is not None
+            values[x] = x.cell.read(keep=True)
+        return values[x]
+
     results = set(program.results)
     last_reader = {x: node for node in program.nodes for x in node.inputs if x not in results}
     with np.errstate(all="ignore"):
         for node in program.nodes:
-            arrays = _run(node, [values[x] for x in node.inputs], sizes)
+            arrays = _run(node, list(map(value_of, node.inputs)), sizes)
             values.update(zip(node.outputs, arrays, strict=True))
             for x in node.inputs:
                 if last_reader.get(x) is node:
                     values.pop(x, None)
-    return [values[result] for result in program.results]
+    return list(map(value_of, program.results))
 
 
 def check_failure(node: Node) -> Error:

@@ -131,6 +131,8 @@ def _sample(tensor: Tensor, sizes: Sizes) -> Array:
     if tensor.dtype.kind in "iu":
         return np.zeros(shape, tensor.dtype)
     values = np.random.default_rng(shape).random(shape, np.float32)
+    if tensor.format.packed:
+        return tensor.format.encode(values.reshape(-1) / 8)
     return np.asarray(values < 0.5 if tensor.dtype.kind == "b" else values / 8, tensor.dtype)
 
 

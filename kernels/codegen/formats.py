@@ -1,0 +1,151 @@
+"""Storage formats: how an array is kept, which need not be the dtype that the graph sees.
+
+A format turns elements into *units*, a flat array of a dtype that NumPy has. A weight is kept as
+those units on the host, on a device and in a file. A shader decodes them as part of each load, so
+no kernel needs to know, and no decoded copy is ever made on the device.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import ClassVar
+
+import numpy as np
+
+from sdgraph.base.dtypes import Array, DType, bool_, float16, float32, to_array
+from sdgraph.kernels.codegen.library import define
+from sdgraph.kernels.codegen.scalars import wgsl_type
+from sdgraph.kernels.codegen.storage import VECTOR, Count, stored_bytes
+
+#: Given WGSL for a position in a binding's array, gives WGSL for the item there.
+GetItem = Callable[[str], str]
+
+
+@dataclass(frozen=True)
+class Format:
+    """The plain format, in which each element is its own unit, and the base of the others.
+
+    Attributes:
+        largest: the greatest finite magnitude that it can hold.
+        dtype: that of the elements, as the graph sees them.
+    """
+
+    name: ClassVar[str] = "plain"
+    largest: ClassVar[float] = math.inf
+    dtype: DType
+
+    @property
+    def unit(self) -> DType:
+        """The dtype of the units."""
+        return self.dtype
+
+    @property
+    def packed(self) -> bool:
+        """Whether it differs from the layout that users' shaders expect. Then it is read-only."""
+        return self.unit != self.dtype
+
+    @property
+    def block(self) -> int:
+        """The elements that are encoded together. An array may be cut at any multiple of it."""
+        return 1
+
+    def length(self, count: Count) -> Count:
+        """The number of units that hold `count` elements."""
+        return count
+
+    def nbytes(self, count: Count) -> Count:
+        """The bytes that `count` elements take on a device."""
+        return stored_bytes(self.length(count), self.unit)
+
+    def encode(self, values: Array) -> Array:
+        """The units for a flat array of elements."""
+        return to_array(values, self.unit)
+
+    def decode(self, units: Array, count: int) -> Array:
+        """The `count` elements that `units` stand for."""
+        return units.astype(self.dtype)
+
+    def item(self, vector: bool) -> tuple[str, int]:
+        """The WGSL type and the bytes of the items of a binding, which may be a `vector` one."""
+        element = "u32" if self.dtype == bool_ else wgsl_type(self.dtype)
+        return (f"vec4<{element}>", self.nbytes(VECTOR)) if vector else (element, self.nbytes(1))
+
+    def load(self, get: GetItem, address: str) -> str:
+        """WGSL for one element."""
+        return get(address) + (" != 0u" if self.dtype == bool_ else "")
+
+    def load_vector(self, get: GetItem, group: str) -> str:
+        """WGSL for the four elements of a group, from a vector binding."""
+        return get(group) + (" != vec4(0u)" if self.dtype == bool_ else "")
+
+
+class _Halves(Format):
+    """Two 16-bit floats share a word, low first."""
+
+    #: Ends the names of the WGSL functions that decode them.
+    suffix: ClassVar[str]
+
+    def item(self, vector: bool) -> tuple[str, int]:
+        return ("vec2<u32>", 8) if vector else ("u32", 4)
+
+    def load(self, get: GetItem, address: str) -> str:
+        return f"half_{self.suffix}({get(f'({address}) >> 1u')}, {address})"
+
+    def load_vector(self, get: GetItem, group: str) -> str:
+        return f"unpack_{self.suffix}({get(group)})"
+
+
+class Float16(_Halves):
+    """IEEE half precision. It is also the plain format of the dtype float16."""
+
+    name, suffix, largest = "float16", "f16", 65504.0
+
+    @property
+    def unit(self) -> DType:
+        return float16
+
+
+class BFloat16(_Halves):
+    """The upper half of a float32: the same range, with 8 significant bits."""
+
+    name, suffix, largest = "bfloat16", "bf16", float.fromhex("0x1.fep127")
+
+    @property
+    def unit(self) -> DType:
+        return np.dtype(np.uint16)
+
+    def encode(self, values: Array) -> Array:
+        """Round to the nearest, and a tie to even. A NaN stays one, whatever its payload."""
+        values = to_array(values, float32)
+        bits = values.view(np.uint32)
+        upper = bits >> 16
+        rounded = (bits + (0x7FFF + (upper & 1))) >> 16
+        return np.where(np.isnan(values), upper | 0x40, rounded).astype(np.uint16)
+
+    def decode(self, units: Array, count: int) -> Array:
+        bits: Array = np.left_shift(units, 16, dtype=np.uint32)
+        return bits.view(float32).astype(self.dtype, copy=False)
+
+
+#: The formats in which a weight can be packed. Their names are part of the `.sdg` format.
+PACKED_FORMATS: dict[str, type[Format]] = {cls.name: cls for cls in (BFloat16, Float16)}
+
+
+@cache
+def plain(dtype: DType) -> Format:
+    """The format that the manual promises for arrays of `dtype`."""
+    return Float16(dtype) if dtype == float16 else Format(dtype)
+
+
+define("""
+    fn half_bf16(word: u32, address: i32) -> f32 {
+        return bitcast<f32>((word >> (u32(address & 1) * 16u)) << 16u);
+    }
+
+    fn unpack_bf16(words: vec2<u32>) -> vec4<f32> {
+        let low = words << vec2(16u);
+        let high = words & vec2(0xffff0000u);
+        return bitcast<vec4<f32>>(vec4(low.x, high.x, low.y, high.y));
+    }
+""")
