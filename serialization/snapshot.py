@@ -1,30 +1,33 @@
 """Lets a saver read all of a graph's values as one step left them, while another thread trains."""
 
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
+from weakref import WeakKeyDictionary, WeakSet
 
 from sdgraph.graph.graph import Graph
 
 
 class Follower(Protocol):
-    """A record on the host that lags the runs on a device."""
+    """A record on the host that lags the runs on a device, as a trainer's log of steps does."""
 
     def catch_up(self) -> None:
         """Wait for those runs and record them. The error of one is kept for whoever started it."""
 
 
-def followers(graph: Graph) -> weakref.WeakSet[Follower]:
-    """The graph's own set of those that a snapshot brings up to date."""
-    found: weakref.WeakSet[Follower] = graph.attachments.setdefault(Follower, weakref.WeakSet())
-    return found
+_followers: WeakKeyDictionary[Graph, WeakSet[Follower]] = WeakKeyDictionary()
+
+
+def follow(graph: Graph, follower: Follower) -> None:
+    """Have each snapshot of `graph` bring `follower` up to date, for as long as that lives."""
+    with graph._lock.held():
+        _followers.setdefault(graph, WeakSet()).add(follower)
 
 
 @contextmanager
 def snapshot(graph: Graph) -> Iterator[None]:
-    """A block in which no run changes the graph. What its cells give stays so: write it after."""
+    """A block in which no run changes the graph. Arrays read in it can be written out after it."""
     with graph._lock.held():
-        for follower in followers(graph):
+        for follower in _followers.get(graph, ()):
             follower.catch_up()
         yield

@@ -56,11 +56,6 @@ def builder(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retu
     return build
 
 
-def reason_of(error: Error) -> str:
-    """An error's message as it was raised, without the call, the inputs and the line."""
-    return str(vars(error).get("_origin", [error])[0])
-
-
 def _explain(error: Error, name: str, arguments: Iterable[object]) -> None:
     """Rewrite the message. Of the calls made from one line of the user's, the outermost wins."""
     location = user_location()

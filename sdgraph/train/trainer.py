@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from numbers import Real
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, overload
 
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Dim
@@ -22,7 +23,6 @@ from sdgraph.runtime.execution.feeds import Feeds
 from sdgraph.runtime.executor import Executor
 from sdgraph.serialization.paths import PathLike
 from sdgraph.train import checkpoint
-from sdgraph.train.annex import Annex
 from sdgraph.train.distributed.ranks import Ranks
 from sdgraph.train.loop import inference
 from sdgraph.train.loop.data import (
@@ -38,18 +38,18 @@ from sdgraph.train.loop.data import (
 from sdgraph.train.loop.fitting import Fitting
 from sdgraph.train.loop.history import History
 from sdgraph.train.loop.listeners import Listener, as_listeners
-from sdgraph.train.loop.metric_sums import Measures, Metrics
-from sdgraph.train.loop.step_log import Journal
-from sdgraph.train.step.parameter_groups import Group, parameter_groups
-from sdgraph.train.step.stepper import BatchWeight, Stepper, TrainerConfig, depends_on
+from sdgraph.train.loop.metric_sums import Measures, Metrics, require_metric
+from sdgraph.train.loop.step_log import StepLog
+from sdgraph.train.step.parameter_groups import parameter_groups
+from sdgraph.train.step.stepper import BatchWeight, Setup, Stepper, TrainerConfig, depends_on
+from sdgraph.train.step.workspace import Workspace
 
 #: The sets of metrics, and of outputs, whose executors a trainer keeps.
 _KEPT = 8
-_Kept = TypeVar("_Kept")
 
 
 class Trainer:
-    """Trains a graph's parameters to lower a scalar loss. Its state is its own, on the device.
+    """Trains a graph's parameters to lower a scalar loss. It adds nothing to the graph.
 
     Args:
         optimizer: one of `sd.optim`, or a list of `(parameters, optimizer)` pairs.
@@ -82,31 +82,20 @@ class Trainer:
             _require_weight(weight)
             config = TrainerConfig(clip_norm, accumulate, precision)  # type: ignore[arg-type]
             groups = parameter_groups(loss.graph, optimizer, parameters)
-            self._build(loss, weight, groups, config, Annex(loss.graph), ranks, device)
+            self._build(Workspace(loss.graph), Setup(loss, weight, groups, config), ranks, device)
 
-    def _build(
-        self,
-        loss: Variable,
-        weight: BatchWeight,
-        groups: Sequence[Group],
-        config: TrainerConfig,
-        annex: Annex,
-        ranks: Ranks,
-        device: Any,
-    ) -> None:
-        self.loss, self.graph, self._weight, self._device = loss, loss.graph, weight, device
-        self._groups, self._config, self._annex, self._ranks = groups, config, annex, ranks
-        self._stepper = Stepper(annex, loss, weight, groups, config, ranks, device)
-        ranks.start(self.graph, (config, groups))
-        self._journal = Journal(self.graph, self._stepper, ranks)
-        self._measures: dict[Hashable, Measures] = {}
-        self._executors: dict[Hashable, Executor] = {}
+    def _build(self, workspace: Workspace, setup: Setup, ranks: Ranks, device: Any) -> None:
+        self.loss, self.graph, self._ranks = setup.loss, workspace.graph, ranks
+        self._stepper = Stepper(workspace, setup, ranks, device)
+        self._log = StepLog(self._stepper, ranks)
+        self._measures = lru_cache(_KEPT)(self._stepper.measures)
+        self._executors = lru_cache(_KEPT)(partial(Executor, device=device))
         self._fitting: Fitting | None = None
 
     @property
     def parameters(self) -> list[Variable]:
         """The parameters that it trains."""
-        return [parameter for group in self._groups for parameter in group.parameters]
+        return [x for group in self._stepper.setup.groups for x in group.parameters]
 
     @property
     def gradient_norm(self) -> Variable:
@@ -136,7 +125,7 @@ class Trainer:
     @property
     def history(self) -> History:
         """The results of all its epochs, over every call of `fit`."""
-        return self._journal.history
+        return self._log.history
 
     @overload
     def step(self, feeds: Feeds | None = None, metrics: None = None) -> float: ...
@@ -149,7 +138,7 @@ class Trainer:
         """
         with self._ranks.all_or_none():
             measures, rows = self._measures_of(metrics), self._stepper.rows.count(feeds)
-            self._journal.settle()
+            self._log.settle()
             with self.graph._lock.held(), Uninterrupted():
                 results = self._stepper.step(feeds, rows, measures, fetch=True)
             values = measures.values(self._ranks.combine(measures.sums(results, rows)))
@@ -207,7 +196,7 @@ class Trainer:
             conclude, validated = self._validator(held_out, measures)
             listeners = as_listeners(listeners, [*measures.names, *validated])
             self._fitting = Fitting(
-                self, self._journal, self._ranks, source, measures, conclude, listeners, progress
+                self, self._log, self._ranks, source, measures, conclude, listeners, progress
             )
             try:
                 return self._fitting.run(epochs)
@@ -242,7 +231,7 @@ class Trainer:
         rows = Rows(structure.variables)
         inference.require_rows(structure.variables, rows)
         source = as_source(data, Order(self.graph, inputs), rows, batch_size)
-        self._journal.catch_up()
+        self._log.catch_up()
         return inference.predict(executor, structure, source)
 
     def save(self, path: PathLike) -> None:
@@ -252,31 +241,43 @@ class Trainer:
         Another thread may be training: the checkpoint is that of one of its steps.
         """
         if self.rank == 0:
-            checkpoint.write(
-                path,
-                self.loss,
-                self._weight,
-                self._groups,
-                self._config,
-                self._annex,
-                self._journal,
-            )
+            checkpoint.write(path, self._log)
+
+    @staticmethod
+    def save_all(trainers: Mapping[str, Trainer], path: PathLike) -> None:
+        """`save`, for a dict of trainers of one graph, as a GAN has. `load_all` reads the file."""
+        items = list(trainers.items()) if isinstance(trainers, Mapping) else []
+        if not items or not all(isinstance(k, str) and isinstance(x, Trainer) for k, x in items):
+            raise ConfigError(f"trainers must be a dict of trainers by name, got {trainers!r:.80}")
+        if len(set(trainers.values())) < len(items):
+            raise ConfigError(f"one trainer is given under several of the names {list(trainers)}")
+        if len({trainer.graph for _, trainer in items}) > 1:
+            raise GraphError("the trainers of one checkpoint must have one graph; save them apart")
+        if not any(trainer.rank for _, trainer in items):
+            checkpoint.write(path, {name: trainer._log for name, trainer in items})
 
     @classmethod
     def load(cls, path: PathLike, *, device: Any = None, comm: Any = None) -> Self:
         """The trainer that `save` wrote, on a new graph. Custom optimisers must be registered."""
-        ranks, trainer = Ranks(comm), cls.__new__(cls)
+        return cls._load(path, device, comm, several=False)[""]
+
+    @classmethod
+    def load_all(cls, path: PathLike, *, device: Any = None, comm: Any = None) -> dict[str, Self]:
+        """The trainers that `save_all` wrote, under their names. They share one new graph."""
+        return cls._load(path, device, comm, several=True)
+
+    @classmethod
+    def _load(cls, path: PathLike, device: Any, comm: Any, several: bool) -> dict[str, Self]:
+        ranks, trainers = Ranks(comm), {}
         with ranks.all_or_none():
             ranks.wait()  # rank 0 may still be writing
-            graph, document = checkpoint.read(path)
-            annex = Annex(graph, document.scope)
-            groups = [Group([graph[name] for name in names], its) for names, its in document.groups]
-            weight = graph[document.weight] if isinstance(document.weight, str) else document.weight
-            trainer._build(
-                graph[document.loss], weight, groups, document.config, annex, ranks, device
-            )
-            document.restore(annex, trainer._journal)
-        return trainer
+            for name, saved in checkpoint.read(path, several).items():
+                trainers[name] = trainer = cls.__new__(cls)
+                workspace = Workspace(saved.setup.loss.graph, saved.states)
+                trainer._build(workspace, saved.setup, ranks, device)
+                saved.require_states(workspace.states)
+                trainer._log.history, trainer._log.place = saved.history, saved.place
+        return trainers
 
     def _validator(
         self, source: Arrays | Stream | None, measures: Measures
@@ -300,7 +301,7 @@ class Trainer:
         return conclude, names
 
     def _evaluate(self, source: Arrays | Stream, measures: Measures) -> dict[str, float]:
-        self._journal.catch_up()
+        self._log.catch_up()
         return inference.evaluate(
             self._executor(measures.statistics), measures, source, self._ranks
         )
@@ -312,33 +313,18 @@ class Trainer:
     def _measures_of(self, metrics: Metrics | None) -> Measures:
         if not isinstance(metrics, Mapping | None):
             raise ConfigError(f"metrics must be a dict of scalar variables, got {metrics!r:.80}")
-        named = metrics or {}
-        key = tuple((name, id(metric)) for name, metric in named.items())
-        return _kept(
-            self._measures, key, lambda: self._stepper.measures(named), self._stepper.forget
-        )
+        named = list((metrics or {}).items())
+        for name, metric in named:
+            require_metric(name, metric, self.loss)
+        return self._measures(*named)
 
     def _executor(self, outputs: Sequence[Variable]) -> Executor:
         if any(output.graph is not self.graph for output in outputs):
             raise GraphError("the outputs belong to another graph than the loss")
-        key = tuple(map(id, outputs))
-        return _kept(self._executors, key, lambda: Executor(list(outputs), device=self._device))
+        return self._executors(tuple(outputs))
 
     def __repr__(self) -> str:
         return f"<Trainer of {self.loss.name!r}: {self.epoch} epochs, {self.steps} steps>"
-
-
-def _kept(
-    cache: dict[Hashable, _Kept],
-    key: Hashable,
-    make: Callable[[], _Kept],
-    drop: Callable[[_Kept], None] = lambda _: None,
-) -> _Kept:
-    """An entry of a cache that drops what was used longest ago."""
-    cache[key] = cache.pop(key) if key in cache else make()
-    if len(cache) > _KEPT:
-        drop(cache.pop(next(iter(cache))))
-    return cache[key]
 
 
 def _require_weight(weight: object) -> None:

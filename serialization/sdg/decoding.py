@@ -22,7 +22,7 @@ from sdgraph.ops.random_bits import COUNTER, RANK
 from sdgraph.serialization.limits import UnsupportedFileError, require_axes
 from sdgraph.serialization.safetensors_file import TensorFile
 from sdgraph.serialization.sdg.encoding import checksum
-from sdgraph.serialization.sdg.private import private_variables
+from sdgraph.serialization.sdg.private import take_out
 
 _REQUIRED: Any = object()
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
@@ -64,7 +64,7 @@ class _Entry:
             raise FormatError(f"{next(iter(self._fields))!r:.80} is not a field of this format")
 
 
-def decode_graph(content: dict[str, Any], tensors: TensorFile) -> Graph:
+def decode_graph(content: dict[str, Any], tensors: TensorFile) -> tuple[Graph, dict[str, Variable]]:
     """The inverse of `encode_graph`."""
     entry = _Entry(content)
     graph = Graph(entry.count("seed"))
@@ -86,8 +86,7 @@ def decode_graph(content: dict[str, Any], tensors: TensorFile) -> Graph:
         with _part(f"update {number}"):
             graph.add_update(*_variables(graph, update))
     graph.outputs = _variables(graph, outputs)
-    private_variables(graph).update(_variables(graph, private))
-    return graph
+    return graph, take_out(graph, _variables(graph, private))
 
 
 @contextmanager

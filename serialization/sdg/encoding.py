@@ -1,7 +1,7 @@
 """A graph as JSON data and named tensors. What could not be loaded again is refused here."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +17,7 @@ from sdgraph.graph.subgraph import Subgraph
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.serialization.limits import require_axes
 from sdgraph.serialization.safetensors_file import is_tensor_name
-from sdgraph.serialization.sdg.private import left_out
+from sdgraph.serialization.sdg.private import beside_graph
 
 
 def checksum(array: LazyArray) -> str:
@@ -29,16 +29,22 @@ def checksum(array: LazyArray) -> str:
 
 
 def encode_graph(
-    graph: Graph, private_leaves: Set[Variable]
+    graph: Graph, states: Mapping[str, Variable]
 ) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The graph's description and values. Of its private part, the leaves given are included.
+    """The graph's description and values, with trainers' `states` under the names given.
 
     The description still lacks what `add_checksums` adds, which needs no snapshot.
     """
-    outputs = _names(graph, graph.outputs, "g.outputs")
-    omitted = left_out(graph) - private_leaves
-    leaves = [leaf for leaf in graph.leaves if leaf not in omitted]
-    nodes = [node for node in graph.nodes if node.outputs[0] not in omitted]
+    _require_own(graph, graph.outputs, "g.outputs")
+    for update in graph.updates:
+        _require_own(graph, update, "g.updates")
+    names, more_nodes = beside_graph(graph, states)
+    leaves = [*graph.leaves, *(x for x in names if x.node is None)]
+    nodes = [*graph.nodes, *more_nodes]
+
+    def name(x: Variable) -> str:
+        return names.get(x, x.name)
+
     shared = set(graph.tape.shared.values())
     variables = [*leaves, *(output for node in nodes for output in node.outputs)]
     for variable in variables:
@@ -47,15 +53,11 @@ def encode_graph(
     content = {
         "seed": graph.seed,
         "stream_count": graph.stream_count,
-        "leaves": [_encode_leaf(leaf, tensors) for leaf in leaves],
-        "nodes": [_encode_node(node, node in shared) for node in nodes],
-        "updates": [
-            _names(graph, update, "g.updates")
-            for update in graph.updates
-            if omitted.isdisjoint(update)
-        ],
-        "outputs": outputs,
-        "private": [variable.name for variable in variables if variable in private_leaves],
+        "leaves": [_encode_leaf(leaf, name(leaf), tensors) for leaf in leaves],
+        "nodes": [_encode_node(node, node in shared, name) for node in nodes],
+        "updates": [list(map(name, update)) for update in graph.updates],
+        "outputs": list(map(name, graph.outputs)),
+        "private": list(states),
     }
     return content, tensors
 
@@ -67,18 +69,17 @@ def add_checksums(content: dict[str, Any], tensors: Mapping[str, Array]) -> None
             entry["sha256"] = checksum(LazyArray.of(tensors[entry.get("tensor", entry["name"])]))
 
 
-def _names(graph: Graph, variables: Iterable[Variable], what: str) -> list[str]:
+def _require_own(graph: Graph, variables: Iterable[Variable], what: str) -> None:
     if not isinstance(variables, list | tuple):
         raise GraphError(f"{what} must be a list of variables, got {variables!r:.80}")
     for x in variables:
-        if not isinstance(x, Variable) or x.name not in graph or graph[x.name] is not x:
+        if not isinstance(x, Variable) or not graph.tape.sees(x):
             raise GraphError(f"{what} must hold only variables of this graph, got {x!r:.80}")
-    return [variable.name for variable in variables]
 
 
-def _encode_leaf(leaf: Variable, tensors: dict[str, Array]) -> dict[str, Any]:
+def _encode_leaf(leaf: Variable, name: str, tensors: dict[str, Array]) -> dict[str, Any]:
     entry = {
-        "name": leaf.name,
+        "name": name,
         "kind": leaf.kind,
         "dtype": leaf.dtype.name,
         "shape": encode(leaf.shape),
@@ -91,8 +92,8 @@ def _encode_leaf(leaf: Variable, tensors: dict[str, Array]) -> dict[str, Any]:
         except ConfigError as error:
             raise ConfigError(f"the initialiser of {leaf}: {error}") from None
     if leaf.cell is not None:
-        key = leaf.name
-        while not is_tensor_name(key) or (key != leaf.name and key in leaf.graph) or key in tensors:
+        key = name
+        while not is_tensor_name(key) or (key != name and key in leaf.graph) or key in tensors:
             key = entry["tensor"] = "_" + key.encode(errors="replace").decode()
         if leaf.cell.format.packed:
             entry["format"] = leaf.cell.format.name
@@ -100,12 +101,12 @@ def _encode_leaf(leaf: Variable, tensors: dict[str, Array]) -> dict[str, Any]:
     return entry
 
 
-def _encode_node(node: Node, shared: bool) -> dict[str, Any]:
+def _encode_node(node: Node, shared: bool, name: Callable[[Variable], str]) -> dict[str, Any]:
     _require_savable(node)
     entry: dict[str, Any] = {
         "op": node.op.name,
-        "inputs": [x.name for x in node.inputs],
-        "outputs": [y.name for y in node.outputs],
+        "inputs": list(map(name, node.inputs)),
+        "outputs": list(map(name, node.outputs)),
     }
     if properties := node.op.properties():
         entry["properties"] = properties

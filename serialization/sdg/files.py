@@ -7,7 +7,7 @@ and the same graph should give the same bytes.
 
 import hashlib
 import json
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from sdgraph.base.errors import ConfigError, FormatError, GraphError, LimitError
@@ -27,11 +27,11 @@ _KEY = "sdgraph"
 
 
 def save(graph: Graph, path: PathLike) -> None:
-    """Write a graph and its current values to an `.sdg` file, leaving out what trainers added.
+    """Write a graph and its current values to an `.sdg` file.
 
     If it fails or is killed, an earlier file at `path` stays whole.
     """
-    _write(graph, path, None, set())
+    _write(graph, path, None, {})
 
 
 def load(path: PathLike) -> Graph:
@@ -43,17 +43,20 @@ def load(path: PathLike) -> Graph:
 
 
 def save_checkpoint(
-    graph: Graph, path: PathLike, extra: Callable[[], dict[str, Any]], states: Set[Variable]
+    graph: Graph,
+    path: PathLike,
+    extra: Callable[[], dict[str, Any]],
+    states: Mapping[str, Variable],
 ) -> None:
-    """`save`, with a trainer's private `states`, and with the strict JSON data that `extra` gives.
+    """`save`, with trainers' `states` by name, and with the strict JSON data that `extra` gives.
 
     That is called within the snapshot, so it can describe the very step whose values are saved.
     """
     _write(graph, path, extra, states)
 
 
-def load_checkpoint(path: PathLike) -> tuple[Graph, dict[str, Any] | None]:
-    """`load`, and the `extra` of `save_checkpoint`. That is None in a file that `save` wrote."""
+def load_checkpoint(path: PathLike) -> tuple[Graph, dict[str, Any] | None, dict[str, Variable]]:
+    """`load`, with the `extra` and the `states` of `save_checkpoint`. After `save`, None and {}."""
     path = as_path(path)
     with reading(path), open_tensors(path) as tensors:
         document = _document(tensors)
@@ -61,9 +64,9 @@ def load_checkpoint(path: PathLike) -> tuple[Graph, dict[str, Any] | None]:
         extra = content.pop("extra", None)
         if not isinstance(extra, dict | None):
             raise FormatError(f"'extra' must be an object, got {extra!r:.80}")
-        graph = decode_graph(content, tensors)
+        graph, states = decode_graph(content, tensors)
         axis_roles.restore(graph, document.get("axis_roles", {}))
-        return graph, extra
+        return graph, extra, states
 
 
 def saved_weights(tensors: TensorFile) -> SavedWeights:
@@ -78,7 +81,10 @@ def require_graph(graph: object) -> None:
 
 
 def _write(
-    graph: Graph, path: PathLike, extra: Callable[[], dict[str, Any]] | None, states: Set[Variable]
+    graph: Graph,
+    path: PathLike,
+    extra: Callable[[], dict[str, Any]] | None,
+    states: Mapping[str, Variable],
 ) -> None:
     require_graph(graph)
     warn_of_suffix(as_path(path), ".sdg")

@@ -1,38 +1,33 @@
-"""What a trainer has added to a graph. It belongs in a checkpoint, and in no other file.
+"""What a file holds of a trainer, whose variables are on an overlay and not in the graph."""
 
-The trainer lists those variables in `graph.attachments["private"]`. One of them is saved all the
-same if the user's own part of the graph has come to need it.
-"""
+from collections.abc import Mapping, Sequence
 
 from sdgraph.graph.graph import Graph
-from sdgraph.graph.variable import Variable
+from sdgraph.graph.variable import Node, Variable
+from sdgraph.graph.walk import needed_nodes
 
 
-def private_variables(graph: Graph) -> set[Variable]:
-    """The graph's own set of private variables."""
-    private: set[Variable] = graph.attachments.setdefault("private", set())
-    return private
+def beside_graph(
+    graph: Graph, states: Mapping[str, Variable]
+) -> tuple[dict[Variable, str], list[Node]]:
+    """The variables to save that the graph lacks, with names for the file, and their nodes.
+
+    They are `states`, and what any of `graph.outputs` takes from a trainer, as its gradient norm.
+    """
+    names = {state: name for name, state in states.items()}
+    outputs = [x for x in graph.outputs if x.tape is not graph.tape]
+    nodes = [node for node in needed_nodes(outputs) if node.outputs[0].tape is not graph.tape]
+    for x in (x for node in nodes for x in (*node.inputs, *node.outputs)):
+        if x.tape is not graph.tape and x not in names:
+            names[x] = graph.names.generate(x.node.op.name if x.node else x.kind)
+    return names, nodes
 
 
-def left_out(graph: Graph) -> set[Variable]:
-    """The private variables that nothing else needs. A node's outputs are all in it, or none."""
-    omitted = set(private_variables(graph))
-    if not omitted:
-        return omitted
-    variables = [*graph.leaves, *(output for node in graph.nodes for output in node.outputs)]
-    pending = [x for x in variables if x not in omitted]
-    pending += graph.outputs
-    seen: set[Variable] = set()
-    while pending:
-        while pending:
-            variable = pending.pop()
-            if variable not in seen:
-                seen.add(variable)
-                if variable.node is not None:
-                    pending += [*variable.node.inputs, *variable.node.outputs]
-        pending = [
-            value
-            for state, value, trigger in graph.updates
-            if state in seen and trigger in seen and value not in seen
-        ]
-    return omitted - seen
+def take_out(graph: Graph, private: Sequence[Variable]) -> dict[str, Variable]:
+    """A loaded checkpoint's states by name. They leave the graph, unless it uses them."""
+    used = {x for node in graph.nodes for x in node.inputs}.union(graph.outputs, *graph.updates)
+    unused = {x for x in private if x.kind == "state"} - used
+    graph.leaves[:] = [leaf for leaf in graph.leaves if leaf not in unused]
+    for state in unused:
+        graph.names.remove(state)
+    return {x.name: x for x in private}

@@ -17,7 +17,6 @@ from sdgraph.serialization.npz import open_archive
 from sdgraph.serialization.paths import PathLike, as_path
 from sdgraph.serialization.safetensors_file import TensorFile, open_tensors
 from sdgraph.serialization.sdg.files import load
-from sdgraph.serialization.sdg.private import left_out
 from sdgraph.serialization.weights.shards import NO_PICKLES, find_in_folder, read_index
 
 
@@ -47,12 +46,11 @@ class Source:
 
 
 def weights_of(graph: Graph) -> list[Variable]:
-    """The parameters and states of a model, without a trainer's or those of random ops."""
-    omitted = left_out(graph)
+    """The parameters and states of a model, without those of random ops."""
     return [
         x
         for x in graph.leaves
-        if x.kind in ("parameter", "state") and x not in omitted and x.name not in (COUNTER, RANK)
+        if x.kind in ("parameter", "state") and x.name not in (COUNTER, RANK)
     ]
 
 

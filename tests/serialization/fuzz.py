@@ -151,7 +151,6 @@ class Fuzzer:
         content, tensors = read_parts(self.folder / name)
         write_parts(self.folder / "mutated.sdg", mutate_json(content, rng), tensors)
         loaded = sd.load(self.folder / "mutated.sdg")
-        loaded.attachments.pop("private", None)
         try:
             assert account(reloaded(loaded, self.folder)) == account(loaded)
         except sd.FormatError as error:

@@ -97,7 +97,7 @@ def test_a_writer_keeps_to_the_limits_of_a_reader(g, path, monkeypatch):
     for _ in range(limits.MAX_DEPTH):
         nested = {"in": nested}
     with pytest.raises(sd.LimitError, match="nested deeper"):
-        save_checkpoint(g, path, lambda: nested, set())
+        save_checkpoint(g, path, lambda: nested, {})
     monkeypatch.setattr(limits, "MAX_NODES", 1)
     with pytest.raises(sd.LimitError, match="2 nodes"):
         sd.save(g, path)

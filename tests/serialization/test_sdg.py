@@ -216,13 +216,13 @@ def test_a_trainer_is_in_its_checkpoint_only(model, tmp_path):
     assert account(reloaded(model, tmp_path)) == plain
     assert load_checkpoint(tmp_path / "graph.sdg")[1] is None
 
-    states = {leaf for leaf in trainer.graph.leaves if leaf.kind == "state"}
+    states = trainer._stepper.workspace.states
     save_checkpoint(model, tmp_path / "checkpoint.sdg", lambda: {"epoch": 3}, states)
-    restored, extra = load_checkpoint(tmp_path / "checkpoint.sdg")
+    restored, extra, found = load_checkpoint(tmp_path / "checkpoint.sdg")
     assert extra == {"epoch": 3}
-    assert any(state.value.any() for state in states)
-    for state in states:
-        np.testing.assert_array_equal(restored[state.name].value, state.value)
+    assert any(state.value.any() for state in states.values())
+    for name, state in states.items():
+        np.testing.assert_array_equal(found[name].value, state.value)
     assert account(reloaded(restored, tmp_path)) == plain
 
 

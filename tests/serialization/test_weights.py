@@ -39,7 +39,6 @@ def model(seed):
 @both_formats
 def test_a_file_holds_the_parameters_and_states_by_name(tmp_path, suffix):
     source, target, path = model(1), model(2), tmp_path / f"w{suffix}"
-    source.attachments["private"] = {source.state("moment", (3,))}
     sd.save_weights(source, path)
     names = {"fc/weight", "fc/bias", "steps"}
     names |= {f"norm/{name}" for name in ("weight", "bias", "running_mean", "running_var")}

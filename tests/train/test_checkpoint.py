@@ -101,6 +101,79 @@ def test_groups_are_restored(tmp_path):
     assert_array_equal(weights(loaded), weights(trainer))
 
 
+def make_gan(device):
+    g = sd.Graph(seed=3)
+    real = g.placeholder("x", ("batch", 4))
+    noise = sd.random.normal((real.shape[0], 2), graph=g)
+    hidden = sd.layers.batch_norm(sd.layers.dense(noise, 8, name="maker/1", bias=False))
+    fake = sd.layers.dense(sd.tanh(hidden), 4, name="maker/2")
+    maker = g.parameters
+    w1, w2 = g.parameter("critic/1", (4, 8)), g.parameter("critic/2", (8, 1))
+
+    def surprise(x, sign):
+        return -sd.mean(sd.nn.logsigmoid(sign * (sd.nn.dropout(sd.tanh(x @ w1), 0.25) @ w2)))
+
+    critic_loss = surprise(real, 1) + surprise(fake, -1)
+    return {
+        "critic": sd.Trainer(critic_loss, OPTIMIZER, parameters=[w1, w2], device=device),
+        "maker": sd.Trainer(
+            surprise(fake, 1), sd.optim.Adam(0.02), parameters=maker, accumulate=2, device=device
+        ),
+    }
+
+
+@pytest.mark.parametrize("device", ["numpy", "wgpu"])
+def test_a_gan_resumes_with_the_same_bits(device, tmp_path):
+    def train(trainers, batches):
+        return [trainer.step({"x": each["x"]}) for each in batches for trainer in trainers.values()]
+
+    batches, whole, part = batches_of(DATA, 8), make_gan(device), make_gan(device)
+    expected, losses = train(whole, batches), train(part, batches[:3])
+    sd.Trainer.save_all(part, tmp_path / "gan.sdg")
+    resumed = sd.Trainer.load_all(tmp_path / "gan.sdg", device=device)
+    assert list(resumed) == ["critic", "maker"]
+    assert resumed["critic"].graph is resumed["maker"].graph
+    assert losses + train(resumed, batches[3:]) == expected
+    for name, trainers in {"whole.sdg": whole, "resumed.sdg": resumed}.items():
+        sd.Trainer.save_all(trainers, tmp_path / name)
+    assert (tmp_path / "whole.sdg").read_bytes() == (tmp_path / "resumed.sdg").read_bytes()
+
+
+def test_each_trainer_of_a_checkpoint_keeps_its_history_and_place(tmp_path):
+    def fit(trainer):
+        trainer.fit(DATA, epochs=2 - trainer.epoch, batch_size=12)
+
+    first = make_trainer()
+    first.graph.state("trainer/steps", value=7)  # a name that the checkpoint must not take
+    trainers = {"a/b": first, "": sd.Trainer(first.loss, OPTIMIZER, device="numpy")}
+    for trainer, stop in zip(trainers.values(), (6, 1), strict=True):
+        trainer.fit(DATA, epochs=2, batch_size=12, listeners=[At(stop)])
+    sd.Trainer.save_all(trainers, tmp_path / "state.sdg")
+    loaded = sd.Trainer.load_all(tmp_path / "state.sdg", device="numpy")
+    assert [(each.epoch, each.steps) for each in loaded.values()] == [(1, 6), (0, 1)]
+    assert loaded[""].graph["trainer/steps"].value == 7
+    for name, trainer in trainers.items():
+        fit(trainer)
+        fit(loaded[name])
+        assert loaded[name].history == trainer.history
+
+
+def test_the_wrong_trainers_or_the_wrong_reader_are_refused(tmp_path):
+    trainer, path = make_trainer(), tmp_path / "state.sdg"
+    for trainers in ({}, [trainer], {1: trainer}, {"a": None}, {"a": trainer, "b": trainer}):
+        with pytest.raises(sd.ConfigError, match="trainer"):
+            sd.Trainer.save_all(trainers, path)
+    with pytest.raises(sd.GraphError, match="one graph"):
+        sd.Trainer.save_all({"a": trainer, "b": make_trainer()}, path)
+    assert not path.exists()
+    sd.Trainer.save_all({"a": trainer}, path)
+    with pytest.raises(sd.FormatError, match=r"\['a'\].*load_all"):
+        sd.Trainer.load(path)
+    trainer.save(path)
+    with pytest.raises(sd.FormatError, match="one trainer"):
+        sd.Trainer.load_all(path)
+
+
 def test_a_plain_graph_is_not_a_checkpoint(tmp_path):
     sd.save(make_trainer().graph, tmp_path / "model.sdg")
     with pytest.raises(sd.FormatError, match="no trainer"):

@@ -81,9 +81,10 @@ def test_the_loss_scale_grows_while_nothing_overflows(g):
     trainer = sd.Trainer(
         g.parameter("w", ()) * 1, sd.optim.SGD(), precision="float16", device="numpy"
     )
-    before = g["trainer/loss_scale/factor"].value
+    factor = trainer._stepper.workspace.states["loss_scale/factor"]
+    before = factor.value
     trainer.fit([{}] * 200)
-    assert g["trainer/loss_scale/factor"].value == 2 * before
+    assert factor.value == 2 * before
 
 
 def test_a_gradient_that_is_never_finite_raises(g):

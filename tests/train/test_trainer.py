@@ -1,4 +1,5 @@
 import gc
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -57,14 +58,44 @@ def test_two_trainers_on_one_graph_keep_their_own_state():
     assert_array_equal(weights(first), weights(alone))
 
 
-def test_a_saved_graph_has_nothing_of_its_trainer(tmp_path):
+@pytest.mark.parametrize("settings", [{}, {"precision": "float16", "accumulate": 2}], ids=str)
+def test_a_trainer_leaves_the_graph_as_it_was(settings, tmp_path):
+    def contents():
+        variables = [*g.leaves, *(y for node in g.nodes for y in node.outputs)]
+        return [(id(x), x.name) for x in variables], len(g.updates), g.stream_count
+
     g = tanh_network(noisy=True)
-    nodes, leaves = len(g.nodes), [leaf.name for leaf in g.leaves]
-    trainer = sd.Trainer(g["loss"], sd.optim.Adam(), device="numpy", precision="float16")
-    trainer.step(DATA)
-    sd.save(g, tmp_path / "model.sdg")
-    loaded = sd.load(tmp_path / "model.sdg")
-    assert (len(loaded.nodes), [leaf.name for leaf in loaded.leaves]) == (nodes, leaves)
+    metrics = {"f1": sd.metrics.f1(g["logits"], g["y"]), "half": g["loss"] / 2}
+    before = contents()
+    optimizer = sd.optim.Adam(sd.schedules.Cosine(0.01, 9))
+    trainer = sd.Trainer(g["loss"], optimizer, device="numpy", clip_norm=1, weight=2, **settings)
+    trainer.fit(DATA, validation=DATA, metrics=metrics | {"norm": trainer.gradient_norm})
+    trainer.predict(g["logits"], DATA)
+    trainer.save(tmp_path / "state.sdg")
+    assert contents() == before
+    del trainer
+    gc.collect()
+    assert contents() == before
+    for loaded in (sd.load(tmp_path / "state.sdg"), sd.Trainer.load(tmp_path / "state.sdg").graph):
+        assert [x.name for x in loaded.leaves] == [x.name for x in g.leaves]
+        assert len(loaded.nodes) == len(g.nodes)
+
+
+def test_a_dropped_trainer_frees_the_host_memory_of_its_state(g):
+    loss = sd.sum(g.parameter("w", (1 << 20,)) ** 2)
+    tracemalloc.start()
+    try:
+        trainer = sd.Trainer(loss, sd.optim.Adam(), device="numpy")
+        norm = trainer.gradient_norm
+        gc.collect()
+        held = tracemalloc.get_traced_memory()[0]
+        del trainer
+        gc.collect()
+        freed = held - tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert freed >= 2 * 4 << 20
+    assert sd.run(norm, device="numpy") == 0
 
 
 def test_a_dropped_trainer_frees_its_state():

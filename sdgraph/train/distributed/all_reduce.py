@@ -7,7 +7,6 @@ from sdgraph.base.dtypes import Array, accumulator, promote
 from sdgraph.base.shapes import static
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
-from sdgraph.train.annex import Annex
 from sdgraph.train.distributed.ranks import Ranks
 from sdgraph.train.step.updates import weighted
 
@@ -26,7 +25,7 @@ class Exchange:
     """
 
     def __init__(
-        self, annex: Annex, gradients: Mapping[Variable, Variable], weight: Variable, ranks: Ranks
+        self, gradients: Mapping[Variable, Variable], weight: Variable, ranks: Ranks
     ) -> None:
         self._ranks = ranks
         self.outgoing: list[Variable] = []
@@ -35,15 +34,15 @@ class Exchange:
         weight = cast(weight, dtype)
         terms = [weighted(cast(x, dtype), weight) for x in gradients.values()]
         *sums, self.weight = (
-            total for bucket in _buckets([*terms, weight]) for total in self._send(annex, bucket)
+            total for bucket in _buckets([*terms, weight]) for total in self._send(bucket)
         )
         share = 1 / self.weight
         self.gradients = {x: total * share for x, total in zip(gradients, sums, strict=True)}
 
-    def _send(self, annex: Annex, terms: Sequence[Variable]) -> Iterator[Variable]:
+    def _send(self, terms: Sequence[Variable]) -> Iterator[Variable]:
         """Add a bucket of the terms, and yield their sums as views of its state."""
         bucket = ops.concat([ops.reshape(term, (term.size,)) for term in terms])
-        state = annex.scratch(f"exchange/{len(self.incoming)}", bucket.shape, bucket.dtype)
+        state = bucket.graph.state(f"exchange/{len(self.incoming)}", bucket.shape, bucket.dtype)
         self.outgoing.append(bucket)
         self.incoming.append(state)
         start = 0

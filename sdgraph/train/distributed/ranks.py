@@ -92,10 +92,11 @@ class Ranks:
         ends = np.cumsum([len(vector) for vector in sums.values()])
         return dict(zip(sums, np.split(total, ends), strict=False))
 
-    def start(self, graph: Graph, settings: object) -> None:
+    def start(self, graph: Graph, states: Iterable[Variable], settings: object) -> None:
         """Give every rank the first one's values and seed, and random numbers of its own."""
         if self.size > 1:
             stored = [leaf for leaf in graph.leaves if leaf.kind in ("parameter", "state")]
+            stored += states
             if not self._agree((settings, [repr(leaf) for leaf in stored])):
                 raise GraphError("every rank must build the same graph and the same trainer")
             self.broadcast(stored)

@@ -1,4 +1,4 @@
-"""The loop over epochs. However it ends, the journal holds exactly the steps that were applied."""
+"""The loop over epochs. However it ends, the step log holds exactly the steps that were applied."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from sdgraph.train.loop.history import History
 from sdgraph.train.loop.listeners import Listener
 from sdgraph.train.loop.metric_sums import Measures
 from sdgraph.train.loop.progress import Progress
-from sdgraph.train.loop.step_log import Journal, Place
+from sdgraph.train.loop.step_log import Place, StepLog
 
 if TYPE_CHECKING:
     from sdgraph.train.trainer import Trainer
@@ -31,7 +31,7 @@ class Fitting:
     """
 
     trainer: Trainer
-    journal: Journal
+    log: StepLog
     ranks: Ranks
     source: Arrays | Stream
     measures: Measures
@@ -49,12 +49,12 @@ class Fitting:
             for listener in self.listeners:
                 listener.on_fit_begin(self.trainer)
                 ending.callback(listener.on_fit_end, self.trainer)
-            ending.callback(self.journal.settle)
+            ending.callback(self.log.settle)
             while self.trainer.epoch < last and not self._stopped():
                 try:
                     self._epoch(f"epoch {self.trainer.epoch + 1}/{last}")
                 except ShortDataError:
-                    self.journal.place = Place()
+                    self.log.place = Place()
                     raise
         return self.history
 
@@ -68,23 +68,23 @@ class Fitting:
         wanted = False if ranks.rank else self.progress
         with closing(Progress(wanted, title, self.source.remaining(place.position))) as progress:
             for batch in ranks.together(batches, place.position):
-                step = self.journal.step(batch, self.measures)
+                step = self.log.step(batch, self.measures)
                 progress.advance(self.measures.loss(place.sums))
                 for listener in self.listeners:
                     listener.on_step_end(self.trainer, step)
                 if self._stopped():
                     return
-            self.journal.settle()
+            self.log.settle()
             values = self.measures.values(place.sums) | self.conclude()
             with Uninterrupted():
-                self.journal.finish_epoch(values)
+                self.log.finish_epoch(values)
                 self.history.add(self.trainer.epoch, values)
             progress.finish(values)
         for listener in self.listeners:
             listener.on_epoch_end(self.trainer, dict(values))
 
     def _place(self) -> Place:
-        place, source = self.journal.place, self.source.description
+        place, source = self.log.place, self.source.description
         if place.source != source:
             if place.position:
                 warnings.warn(
@@ -92,7 +92,7 @@ class Fitting:
                     f"again on this ({source})",
                     stacklevel=5,
                 )
-            self.journal.place = place = Place(source)
+            self.log.place = place = Place(source)
         if isinstance(self.source, Stream) and isinstance(self.source.data, Iterator):
             self.source.taken = place.position if place.iterator is self.source.data else 0
             place.iterator = self.source.data

@@ -15,7 +15,9 @@ from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import ConfigError, GraphError, ShapeError
 from sdgraph.base.location import user_location
 from sdgraph.base.shapes import static
+from sdgraph.graph.copying import moving_to
 from sdgraph.graph.graph import Graph
+from sdgraph.graph.transform import transform
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import needed_nodes
 from sdgraph.metrics import Total
@@ -57,12 +59,11 @@ class _Formula:
 
     def __init__(self, metric: Variable, totals: list[Variable]) -> None:
         self.statistics, graph = totals, Graph()
-        self._fed = [graph.placeholder(x.name, x.shape, x.dtype) for x in totals]
+        self._fed = [graph.placeholder(f"total{n}", x.shape, x.dtype) for n, x in enumerate(totals)]
         copies = dict(zip(totals, self._fed, strict=True))
-        for node in needed_nodes([metric], set(totals)):
-            inputs = [copies[x] if x in copies else graph.constant(x.value) for x in node.inputs]
-            copies.update(zip(node.outputs, graph.add_node(node.op, inputs).outputs, strict=True))
-        self._result = copies[metric]
+        inputs = (x for node in needed_nodes([metric], copies) for x in node.inputs)
+        copies |= {x: graph.constant(x.value) for x in inputs if x.node is None}
+        (self._result,) = transform([metric], moving_to(graph), copies, updates=False)
 
     def sums(self, arrays: Sequence[Array], rows: int) -> Array:
         return np.concatenate([array.ravel() for array in arrays], dtype=np.float64)
@@ -137,9 +138,7 @@ class Measures:
     def __init__(self, check: WeightCheck, metrics: Metrics, weighting: Weighting) -> None:
         self.metrics, self._check = dict(metrics), check
         self._parts: dict[str, _Mean | _Formula] = {"loss": _Mean(check.loss, check.weight)}
-        for name, metric in metrics.items():
-            _check_metric(name, metric, check.loss)
-            self._parts[name] = _measure(metric, weighting)
+        self._parts |= {name: _measure(metric, weighting) for name, metric in metrics.items()}
         self.names = list(self._parts)
         self.statistics = [x for part in self._parts.values() for x in part.statistics]
         self.statistics += check.weight.proportional
@@ -165,7 +164,8 @@ class Measures:
         return {name: part.value(sums[name]) for name, part in self._parts.items() if name in sums}
 
 
-def _check_metric(name: object, metric: object, loss: Variable) -> None:
+def require_metric(name: object, metric: object, loss: Variable) -> None:
+    """Raise unless `metric` can be measured beside `loss`, under `name`."""
     if not isinstance(name, str) or (name == "loss" and metric is not loss):
         raise ConfigError(f"a metric's name must be a string other than 'loss', got {name!r}")
     if not isinstance(metric, Variable):

@@ -13,9 +13,8 @@ from typing import Any
 
 from sdgraph.base.errors import Error
 from sdgraph.base.interrupts import Uninterrupted
-from sdgraph.graph.graph import Graph
 from sdgraph.runtime.device.arrays import download_all
-from sdgraph.serialization.snapshot import followers
+from sdgraph.serialization.snapshot import follow
 from sdgraph.train.distributed.ranks import Ranks
 from sdgraph.train.loop.data import Batch
 from sdgraph.train.loop.history import History
@@ -74,18 +73,17 @@ class Place:
     iterator: object = None
 
 
-class Journal:
+class StepLog:
     """The finished epochs, and the place in the next."""
 
-    def __init__(self, graph: Graph, stepper: Stepper, ranks: Ranks) -> None:
+    def __init__(self, stepper: Stepper, ranks: Ranks) -> None:
         self.history, self.place = History(), Place()
-        self._stepper, self._ranks, self._backlog = stepper, ranks, Backlog()
+        self.stepper, self._ranks, self._backlog = stepper, ranks, Backlog()
         self._measures: Measures | None = None
         self._values: dict[Pending, StepValues] = {}
         self._failure: Error | None = None
-        self._lock = graph._lock
-        with self._lock.held():
-            followers(graph).add(self)
+        self._lock = stepper.workspace.graph._lock
+        follow(stepper.workspace.graph, self)
 
     def step(self, batch: Batch, measures: Measures) -> Mapping[str, float]:
         """Submit a step of the epoch. Its values are read back when someone looks at them."""
@@ -94,7 +92,7 @@ class Journal:
                 self.settle()
                 self._measures = measures
             with Uninterrupted():
-                results = self._stepper.step(batch.feeds, batch.rows, measures, fetch=False)
+                results = self.stepper.step(batch.feeds, batch.rows, measures, fetch=False)
                 values = StepValues(self, measures)
                 self._values[self._backlog.add(batch, results)] = values
             if self._backlog.full or self._ranks.size > 1:
@@ -115,15 +113,15 @@ class Journal:
             if not self._backlog.runs:
                 return
             with Uninterrupted():
-                submitted = self._stepper.steps
+                submitted = self.stepper.steps
                 try:
-                    self._stepper.recount()
+                    self.stepper.recount()
                 except Error as error:
-                    self._stepper.recount()
-                    error.add_note(f"training stopped at step {self._stepper.steps + 1}")
+                    self.stepper.recount()
+                    error.add_note(f"training stopped at step {self.stepper.steps + 1}")
                     self._failure = error
                 finally:
-                    self._record(refused=submitted - self._stepper.steps)
+                    self._record(refused=submitted - self.stepper.steps)
 
     def _record(self, refused: int) -> None:
         assert self._measures is not None
@@ -143,13 +141,13 @@ class Journal:
 class StepValues(Mapping[str, float]):
     """The loss and the metrics of one step. Reading one waits for the device."""
 
-    def __init__(self, journal: Journal, measures: Measures) -> None:
-        self._journal, self._measures = journal, measures
+    def __init__(self, log: StepLog, measures: Measures) -> None:
+        self._log, self._measures = log, measures
         self.sums: Sums = {}
 
     def __getitem__(self, name: str) -> float:
         if not self.sums:
-            self._journal.settle()
+            self._log.settle()
         return self._measures.values({name: self.sums[name]})[name]
 
     def __iter__(self) -> Iterator[str]:

@@ -8,7 +8,7 @@ from sdgraph import ops
 from sdgraph.base.dtypes import float32, int32
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.checks import Check, CheckConfig
-from sdgraph.train.annex import Annex
+from sdgraph.train.step.workspace import Workspace
 
 _FIRST, _SMALLEST, _LARGEST = 2.0**15, 2.0**-24, 2.0**64
 #: The updates in a row without an overflow after which the scale doubles.
@@ -23,10 +23,10 @@ class LossScale:
         skipped: the state that counts skipped updates, which optimisers and schedules do not see.
     """
 
-    def __init__(self, annex: Annex) -> None:
-        self.factor = annex.state("loss_scale/factor", (), float32, _FIRST)
-        self.skipped = annex.state("loss_scale/skipped", (), int32)
-        self._streak = annex.state("loss_scale/streak", (), int32)
+    def __init__(self, workspace: Workspace) -> None:
+        self.factor = workspace.state("loss_scale/factor", (), float32, _FIRST)
+        self.skipped = workspace.state("loss_scale/skipped", (), int32)
+        self._streak = workspace.state("loss_scale/streak", (), int32)
 
     def updates(self, usable: Variable) -> dict[Variable, Variable]:
         """The changes after an update whose gradients were `usable`, or were not."""

@@ -1,8 +1,9 @@
-"""Builds a training step on the graph, and runs it. A warm step does no graph work."""
+"""Builds a training step, and runs it. A warm step does no graph work."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from sdgraph.base.dims import Dim
 from sdgraph.base.dtypes import Array, accumulator, bool_, float32, promote
 from sdgraph.base.errors import GradientError
 from sdgraph.base.shapes import static
-from sdgraph.graph.building import reason_of
 from sdgraph.graph.config import Config
 from sdgraph.graph.operands import as_variable, cast
 from sdgraph.graph.variable import Variable
@@ -20,15 +20,15 @@ from sdgraph.graph.walk import needed_variables
 from sdgraph.ops.checks import Check, CheckConfig
 from sdgraph.runtime.execution.feeds import Feeds
 from sdgraph.runtime.executor import Executor
-from sdgraph.train.annex import Annex
 from sdgraph.train.distributed.all_reduce import Exchange
 from sdgraph.train.distributed.ranks import Ranks
 from sdgraph.train.loop.data import Rows
-from sdgraph.train.loop.metric_sums import Measures, Metrics, WeightCheck
+from sdgraph.train.loop.metric_sums import Measures, WeightCheck
 from sdgraph.train.step.loss_scale import LossScale
 from sdgraph.train.step.mixed_precision import HalfPrecision
 from sdgraph.train.step.parameter_groups import Group
 from sdgraph.train.step.updates import Descent, require_finite
+from sdgraph.train.step.workspace import Workspace
 from sdgraph.train.weighting import Weighting
 
 #: What a user says that a batch counts for.
@@ -49,6 +49,15 @@ class TrainerConfig(Config):
         self.require("accumulate", self.accumulate >= 1, "at least 1")
 
 
+class Setup(NamedTuple):
+    """All that a trainer's steps are built from."""
+
+    loss: Variable
+    weight: BatchWeight
+    groups: Sequence[Group]
+    config: TrainerConfig
+
+
 class _Runs(NamedTuple):
     """A step is one run. With several ranks, it is one before the exchange and one after it."""
 
@@ -65,30 +74,23 @@ class Stepper:
         steps: the steps submitted. The device's count is less if a check has failed since.
     """
 
-    def __init__(
-        self,
-        annex: Annex,
-        loss: Variable,
-        declared: BatchWeight,
-        groups: Sequence[Group],
-        config: TrainerConfig,
-        ranks: Ranks,
-        device: Any,
-    ) -> None:
-        self._annex, self._config, self._device = annex, config, device
-        self._runs: dict[tuple[Measures, bool], _Runs] = {}
+    def __init__(self, workspace: Workspace, setup: Setup, ranks: Ranks, device: Any) -> None:
+        loss, declared, groups, config = setup
+        self.workspace, self.setup, self._device = workspace, setup, device
+        #: For each set of measures, the runs of a step that updates (True) or only accumulates.
+        self._runs: WeakKeyDictionary[Measures, dict[bool, _Runs]] = WeakKeyDictionary()
         self.rows, self.steps = Rows([loss]), 0
-        with annex.building():
+        with workspace.building():
             self._weighting = Weighting(loss, self.rows, _checked_weight(declared, loss))
             found = self._weighting(loss)
             self._check = WeightCheck(loss, found, config.accumulate > 1)
             weight = as_variable(self.rows.size if found.value is None else found.value, loss.graph)
             self._half = HalfPrecision(loss) if config.precision == "float16" else None
             weight = self._half(weight) if self._half else weight
-            scale = LossScale(annex) if self._half else None
+            scale = LossScale(workspace) if self._half else None
             loss = cast(self._half(loss) if self._half else loss, accumulator(loss.dtype))
             gradients = _gradients(loss, [x for group in groups for x in group.parameters], scale)
-            self._exchange = Exchange(annex, gradients, weight, ranks) if ranks.size > 1 else None
+            self._exchange = Exchange(gradients, weight, ranks) if ranks.size > 1 else None
             of_nothing = weight == 0 if found.declared else (weight == 0) & ops.isnan(loss)
             loss = ops.where(of_nothing, 0, loss)
             self._loss, loss_failed = require_finite(loss, "the loss"), ~ops.isfinite(loss)
@@ -96,7 +98,7 @@ class Stepper:
                 gradients, weight = self._exchange.gradients, self._exchange.weight
                 loss_failed = loss.graph.literal(False, bool_)
             self.descent = Descent(
-                annex,
+                workspace,
                 groups,
                 gradients,
                 weight,
@@ -105,16 +107,17 @@ class Stepper:
                 accumulate=config.accumulate,
                 scale=scale,
             )
+        ranks.start(workspace.graph, workspace.states.values(), (config, groups))
         self.recount()
 
     def recount(self) -> None:
         """Wait for the device, and take over its count. This raises the error of a failed check."""
         self.steps = int(self.descent.steps.value)
 
-    def measures(self, metrics: Metrics) -> Measures:
-        """The loss and these metrics."""
-        with self._annex.building():
-            return Measures(self._check, metrics, self._weighting)
+    def measures(self, *metrics: tuple[str, Variable]) -> Measures:
+        """The loss and these named metrics."""
+        with self.workspace.building():
+            return Measures(self._check, dict(metrics), self._weighting)
 
     def executor(self, measures: Measures) -> Executor:
         """What computes the gradients in a step that changes the parameters."""
@@ -123,7 +126,7 @@ class Stepper:
     def step(self, feeds: Feeds | None, rows: int, measures: Measures, fetch: bool) -> list[Any]:
         """Take a step, and return the statistics. Without `fetch` they may be on the device."""
         first, second, late = self._runs_for(
-            measures, (self.steps + 1) % self._config.accumulate == 0
+            measures, (self.steps + 1) % self.setup.config.accumulate == 0
         )
         results: list[Any]
         if self._exchange is None or second is None:
@@ -138,17 +141,14 @@ class Stepper:
         self.steps += 1
         return results
 
-    def forget(self, measures: Measures) -> None:
-        """Drop the executors that compute these measures."""
-        self._runs = {key: runs for key, runs in self._runs.items() if key[0] is not measures}
-
     def _runs_for(self, measures: Measures, applies: bool) -> _Runs:
-        if (measures, applies) not in self._runs:
-            self._runs[measures, applies] = self._build(measures, applies)
-        return self._runs[measures, applies]
+        runs = self._runs.setdefault(measures, {})
+        if applies not in runs:
+            runs[applies] = self._build(measures, applies)
+        return runs[applies]
 
     def _build(self, measures: Measures, applies: bool) -> _Runs:
-        with self._annex.building():
+        with self.workspace.building():
             others = [self._half(x) if self._half else x for x in measures.statistics[1:]]
         statistics = [self._loss, *others]
         updates = self.descent.applying if applies else self.descent.collecting
@@ -188,9 +188,14 @@ def _gradients(
     try:
         found = grad(loss, parameters, cotangent=scale.factor if scale else None)
     except GradientError as error:
-        reason = reason_of(error)
-        remedy = "leave them out of `parameters`, or freeze them"
-        raise GradientError(reason.replace("allow_unused=True gives zeros", remedy)) from None
+        if not error.unused:
+            raise
+        raise GradientError(
+            f"no gradient of the loss reaches {', '.join(repr(x.name) for x in error.unused)}: "
+            "there is no path, or only one through stop_gradient or integers; leave them out of "
+            "`parameters`, or freeze them",
+            unused=error.unused,
+        ) from None
     if scale:
         found = [cast(x, accumulator(x.dtype)) / scale.factor for x in found]
     return dict(zip(parameters, found, strict=True))

@@ -12,10 +12,10 @@ from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.checks import Check, CheckConfig
 from sdgraph.optim import Clock, Slots
-from sdgraph.train.annex import Annex
 from sdgraph.train.step.gradient_norm import JointNorm
 from sdgraph.train.step.loss_scale import LossScale
 from sdgraph.train.step.parameter_groups import Group
+from sdgraph.train.step.workspace import Workspace
 
 Updates = dict[Variable, Variable]
 #: The state that counts the updates that were left out because all their batches had weight 0.
@@ -45,7 +45,7 @@ class Descent:
 
     def __init__(
         self,
-        annex: Annex,
+        workspace: Workspace,
         groups: Sequence[Group],
         gradients: Mapping[Variable, Variable],
         weight: Variable,
@@ -56,10 +56,10 @@ class Descent:
         scale: LossScale | None,
     ) -> None:
         """Where `loss_failed`, the gradients are not checked, so that the error is the loss's."""
-        self._annex = annex
+        self._workspace = workspace
         self._dtype = accumulator(promote(*(parameter.dtype for parameter in gradients)))
-        self.steps = annex.state("steps", (), int32)
-        empty = annex.state(EMPTY_UPDATES, (), int32)
+        self.steps = workspace.state("steps", (), int32)
+        empty = workspace.state(EMPTY_UPDATES, (), int32)
         self.collecting: Updates = {self.steps: self.steps + 1}
         self.applying: Updates = dict(self.collecting)
 
@@ -98,7 +98,7 @@ class Descent:
         """
 
         def add(name: str, term: Variable, excused: Variable | None = None) -> Variable:
-            state = self._annex.state(f"accumulated/{name}", term.shape, term.dtype)
+            state = self._workspace.state(f"accumulated/{name}", term.shape, term.dtype)
             total = state + term
             self.collecting[state] = total if excused is None else _checked(total, excused)
             self.applying[state] = ops.zeros_like(state)
@@ -115,8 +115,8 @@ class Descent:
         self, number: int, group: Group, gradients: Mapping[Variable, Variable], count: Variable
     ) -> Updates:
         def slots_like(variable: Variable, scope: str) -> Slots:
-            annex, dtype = self._annex, self._dtype
-            return Slots(lambda name: annex.state(f"{scope}/{name}", variable.shape, dtype))
+            workspace, dtype = self._workspace, self._dtype
+            return Slots(lambda name: workspace.state(f"{scope}/{name}", variable.shape, dtype))
 
         shared = slots_like(count, f"groups/{number}")
         clock = Clock(count, group.optimizer.lr, shared)
