@@ -39,14 +39,23 @@ def home(name: str, member: object) -> str:
     return min(listing) if listing else member.__module__
 
 
+def declaration(function: FunctionType) -> FunctionType:
+    """What has a function's signature: the protocol that its name is annotated with, or itself."""
+    annotations = inspect.get_annotations(inspect.getmodule(function), eval_str=True)
+    protocol = annotations.get(function.__name__)
+    return inspect.unwrap(function) if protocol is None else protocol.__call__
+
+
 def definition(name: str, function: FunctionType) -> tuple[str, set[tuple[str, str]]]:
     """A `def` for a function that a factory made, and the imports that its annotations need.
 
     An editor cannot run the factory, so this is how it learns the name and the docstring.
     """
-    made = inspect.unwrap(function)
+    made = declaration(function)
     (node,) = ast.parse(textwrap.dedent(inspect.getsource(made))).body
     node.name, node.body = name, [ast.Expr(ast.Constant(function.__doc__))]
+    for parameters in (node.args.posonlyargs, node.args.args):
+        parameters[:] = [each for each in parameters if each.arg != "self"]
     node.args.defaults = [ast.Constant(value) for value in made.__defaults__ or ()]
     origins = origins_in(inspect.getmodule(made))
     used = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}

@@ -40,7 +40,7 @@ class Check(CheckOp):
 
 
 def as_indices(indices: Operand, size: Size, graph: Graph) -> Variable:
-    """Indices into an axis as a variable. Known ones are held against a static size at once."""
+    """The indices as a variable. Constant ones are bounds-checked now, if the size is static."""
     if not isinstance(indices, Variable | Dim):
         known = to_array(indices)
         known = known if known.size else known.astype(int32)  # an empty list is float to NumPy

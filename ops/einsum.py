@@ -114,7 +114,7 @@ def _labels(text: str, rank: int) -> list[Label]:
 
 
 def _prepare(x: Variable, labels: list[Label], sizes: dict[Label, Size]) -> _Term:
-    """A term with no axis that broadcasts, and with the diagonal of those that share a label."""
+    """One operand as a term: broadcast axes are dropped, and a repeated label gives a diagonal."""
     own = dict(zip(labels, x.shape, strict=True))
     shape = tuple(1 if own[label] == 1 else sizes[label] for label in labels)
     x = expect_shape(x, shape, "to match the other axes with the same letters, an operand")

@@ -114,7 +114,7 @@ def linspace(
 
 
 def unit_for_span(first: Variable, last: Variable) -> Variable:
-    """A power of two, mostly 1, in which their distance cannot overflow, nor its parts vanish."""
+    """A power of two to scale a range by, so that its steps neither overflow nor underflow."""
     limits, size = np.finfo(first.dtype), stop_gradient(maximum(abs(first), abs(last)))
     small = 2.0 ** (limits.minexp // 2)
     unit = where((size < small) & (size > 0), small, first.graph.literal(1, first.dtype))

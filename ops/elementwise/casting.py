@@ -137,7 +137,7 @@ class GradientConfig(Config):
 
 @builtin_op("gradient")
 class Gradient(Op):
-    """A result of `sd.grad`, as a variable that only its user's ops read.
+    """An identity that marks a result of `sd.grad`, so that no two gradients share a variable.
 
     Gradients share their nodes, so its input may be another gradient too, or a step to one.
     Differentiating for that, substituting it or renaming it would touch them all.

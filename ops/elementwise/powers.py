@@ -66,7 +66,7 @@ _INTEGER_POWER = {
 
 @builtin_op("integer_power")
 class IntegerPower(AnchorOp):
-    """It has a kernel to itself: inside another's loop, its own could pass a driver's limit."""
+    """A power of integers. It is never fused: its loop inside another could run too long."""
 
     rereads_inputs = False
     wide_range_inputs = (0,)

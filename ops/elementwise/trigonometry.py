@@ -139,7 +139,7 @@ def _atan_gradient(g: Variable, x: Variable, angle: Variable) -> Variable:
 
 
 def _one_minus_square(x: Variable) -> Variable:
-    """The product keeps the digits near 1, but its derivative would lose them near 0."""
+    """`1 - x ** 2`. As a product it is accurate near 1, and as a difference its slope is near 0."""
     return where(abs(x) < 0.5, 1 - square(x), (1 - x) * (1 + x))
 
 

@@ -185,7 +185,7 @@ def _is_array(item: Any) -> bool:
 
 
 def _items(key: Any, x: Variable) -> tuple[list[Any], Shape]:
-    """One item for each axis of `x`, among the Nones, and the shape that the masks need of `x`.
+    """The key as one item for each axis or None, and the shape that its masks require of `x`.
 
     An ellipsis that stands for nothing stays.
     """

@@ -78,7 +78,7 @@ class Pad(Op):
 
 
 def _sources(offsets: Variable, size: Size, mode: PadMode) -> Variable:
-    """The position in an axis that stands for each of `offsets`, which may lie outside it."""
+    """The position that the padding mode reads for each offset, inside the axis or beyond it."""
     if mode == "edge":
         return clip(offsets, 0, size - 1)
     if mode == "wrap":

@@ -88,7 +88,7 @@ class SpreadConfig(SliceConfig):
 
 @builtin_op("spread")
 class Spread(IndexMapOp):
-    """The array that has the input as its slice, and `fill` elsewhere."""
+    """The transpose of a slice: it writes its input into a larger array that is full of `fill`."""
 
     config: SpreadConfig
 

@@ -167,7 +167,7 @@ class Expect(Op):
 
 @builder
 def expect_shape(x: Variable, shape: Shape, what: str) -> Variable:
-    """`x`, which must have `shape`. Only a node can keep a requirement for the feeds to decide."""
+    """`x`, checked to have `shape`. Symbolic sizes are checked against the feeds, by a new node."""
     return x if x.shape == shape else Expect(ExpectConfig(shape, what)).single(x)
 
 

@@ -60,7 +60,7 @@ class _Normalizing(Op):
         return centre, self.mean(centre.squares(widened(x)))
 
     def scale(self, variance: Variable) -> Variable:
-        """One over the deviation. If the squares overflowed it is NaN, since 0 would hide that."""
+        """One over the standard deviation. After an overflow it is NaN, since 0 would hide that."""
         return where(isinf(variance), np.nan, rsqrt(variance + self.config.eps))
 
 

@@ -68,7 +68,7 @@ class Interpolate(Op):
         return [cast(y, promoted(x, floating=linear)[0].dtype)]
 
     def _targets(self, pixels: tuple[Size, ...]) -> list[tuple[Size, Size, Size]]:
-        """For each axis its new size, and two counts of old and of new pixels that are as wide."""
+        """For each axis, its new size and its scale, as a ratio of old pixels to new ones."""
         config = self.config
         name = "scale_factor" if config.size is None else "size"
         given = getattr(config, name)

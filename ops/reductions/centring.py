@@ -73,7 +73,7 @@ class Pivot(InlineOp):
         return True
 
     def simplify(self, inputs: Variables, output: Variable) -> Variable | None:
-        """To read a value out of turn, a view needs it in memory, where it may never have to be."""
+        """Use the reduction where it can fuse, since random access would force `x` into memory."""
         (x,), in_rows = inputs, _RowPivot(self.config)
         node = x.node
         while (
@@ -122,7 +122,7 @@ class Centre(NamedTuple):
         return x - self.rounded - self.remainder
 
     def squares(self, x: Variable) -> Variable:
-        """The squared deviations. They share no step with `deviations`, which would be stored."""
+        """The squared deviations. They do not reuse `deviations`, which would then be stored."""
         return arithmetic.square(self.rounded - x + self.remainder)
 
 

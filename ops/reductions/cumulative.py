@@ -106,7 +106,7 @@ class Recurrence(Running):
 
 
 def _delayed(x: Variable, first: int) -> Variable:
-    """`x` moved on by one position."""
+    """`x` shifted one position later along its middle axis."""
     return slice_axis(pad(x, ((0, 0), (1, 0), (0, 0)), constant_values=first), 1, 0, x.shape[1])
 
 

@@ -107,14 +107,14 @@ class VectorNorm(Op):
         return [cast(norm * reshape(unit, norm.shape), x.dtype)]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
-        """It is the same at every scale."""
+        """A norm's gradient does not depend on the scale, so it is taken of the scaled vector."""
         return pull_through(self._norm, self._scaled(inputs[0])[:1], cotangents)
 
     def _norm(self, x: Variable) -> Variables:
         return [unscaled_norm(x, self.config.axes, self.config.keepdims, self.config.ord)]
 
     def _scaled(self, x: Variable) -> Variables:
-        """`x` in a unit, and that unit. Where the norm is infinite, so is the unit."""
+        """`x` divided by a safe scale, and that scale, which is infinite where the norm is."""
         x, axes, ord = widened(x), self.config.axes, self.config.ord
         endless = _ruling_size(x, axes, ord) == math.inf
         unit = unit_for_powers(x, axes, ord)
@@ -172,7 +172,7 @@ def unit_for_powers(x: Variable, axis: Axes, degree: float) -> Variable:
 
 
 def _ruling_size(x: Variable, axis: Axes, degree: float) -> Variable:
-    """The size of the element whose power is the greatest. With no element, it has the least."""
+    """The magnitude that dominates the norm: the greatest, or for a negative order the least."""
     sizes = abs(x)
     return peak_of(sizes, axis) if degree > 0 else -peak_of(-sizes, axis)
 

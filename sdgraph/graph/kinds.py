@@ -40,9 +40,10 @@ class InlineOp(PrimitiveOp):
         raise NotImplementedError
 
     def repeat(self, operand: Shape, output: Shape) -> Size | None:
-        """The `n` for which output element `i` reads only the operand's `i // n`, if there is one.
+        """How many consecutive output elements read each operand element, or None if irregular.
 
-        Both are row-major addresses. With it, the op can join the kernel that makes the operand.
+        That is the `n` for which output `i` reads only the operand's `i // n`, both in row-major
+        order. With it, the op can join the kernel that makes the operand.
         """
         return None
 
@@ -51,7 +52,7 @@ class InlineOp(PrimitiveOp):
         return False
 
     def is_view(self, inputs: Variables) -> bool:
-        """Whether it is so cheap that every reader should repeat it, and none should store it."""
+        """Whether it is so cheap that each reader should recompute it, so it is never stored."""
         return False
 
 
@@ -177,11 +178,11 @@ class ReductionOp(AnchorOp):
     scratch_buffers = 1
 
     def reduction(self, operand: Value, result: Result) -> Reduction:
-        """What the row template needs to know of it."""
+        """The operand as a matrix of rows, and how to combine each row into `result`."""
         raise NotImplementedError
 
     def row_length(self, operand: Shape) -> Size | None:
-        """The elements that go into each result, if they are neighbours in row-major order."""
+        """How many elements go into each result, or None if they are not contiguous."""
         raise NotImplementedError
 
 

@@ -31,7 +31,7 @@ class Tagged:
             _DECODERS[cls.tag] = cls.from_json
 
     def to_json(self) -> Any:
-        """What stands under the tag."""
+        """Its content as JSON data, which is saved as `{tag: content}`."""
         raise NotImplementedError
 
     @classmethod

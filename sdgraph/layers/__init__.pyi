@@ -17,23 +17,25 @@ from sdgraph.layers.normalization import rms_norm as rms_norm
 from sdgraph.layers.recurrent import gru as gru
 from sdgraph.layers.recurrent import lstm as lstm
 from sdgraph.ops.nn.conv.config import ConvConfig
+from sdgraph.ops.nn.conv.config import ConvOptions
+from sdgraph.ops.nn.conv.config import ConvTransposeOptions
 from sdgraph.ops.nn.window_config import PerAxis
-from typing import Any
+from typing import Unpack
 
-def conv1d(x: Variable, filters: int, kernel: PerAxis | None=None, *, name: str | None=None, reuse: bool=False, bias: bool=True, init: Initializer | None=None, bias_init: Initializer | None=None, config: ConvConfig | None=None, **settings: Any) -> Variable:
+def conv1d(x: Variable, filters: int, kernel: PerAxis | None=None, *, name: str | None=None, reuse: bool=False, bias: bool=True, init: Initializer | None=None, bias_init: Initializer | None=None, config: ConvConfig | None=None, **settings: Unpack[ConvOptions]) -> Variable:
     """`sd.nn.conv1d`, with a `weight` of `(*kernel, inputs / groups, filters)`."""
 
-def conv2d(x: Variable, filters: int, kernel: PerAxis | None=None, *, name: str | None=None, reuse: bool=False, bias: bool=True, init: Initializer | None=None, bias_init: Initializer | None=None, config: ConvConfig | None=None, **settings: Any) -> Variable:
+def conv2d(x: Variable, filters: int, kernel: PerAxis | None=None, *, name: str | None=None, reuse: bool=False, bias: bool=True, init: Initializer | None=None, bias_init: Initializer | None=None, config: ConvConfig | None=None, **settings: Unpack[ConvOptions]) -> Variable:
     """`sd.nn.conv2d`, with a `weight` of `(*kernel, inputs / groups, filters)`."""
 
-def conv3d(x: Variable, filters: int, kernel: PerAxis | None=None, *, name: str | None=None, reuse: bool=False, bias: bool=True, init: Initializer | None=None, bias_init: Initializer | None=None, config: ConvConfig | None=None, **settings: Any) -> Variable:
+def conv3d(x: Variable, filters: int, kernel: PerAxis | None=None, *, name: str | None=None, reuse: bool=False, bias: bool=True, init: Initializer | None=None, bias_init: Initializer | None=None, config: ConvConfig | None=None, **settings: Unpack[ConvOptions]) -> Variable:
     """`sd.nn.conv3d`, with a `weight` of `(*kernel, inputs / groups, filters)`."""
 
-def conv_transpose1d(x: Variable, filters: int, kernel: PerAxis | None=None, *, name: str | None=None, reuse: bool=False, bias: bool=True, init: Initializer | None=None, bias_init: Initializer | None=None, config: ConvConfig | None=None, **settings: Any) -> Variable:
+def conv_transpose1d(x: Variable, filters: int, kernel: PerAxis | None=None, *, name: str | None=None, reuse: bool=False, bias: bool=True, init: Initializer | None=None, bias_init: Initializer | None=None, config: ConvConfig | None=None, **settings: Unpack[ConvTransposeOptions]) -> Variable:
     """`sd.nn.conv_transpose1d`, with a `weight` of `(*kernel, filters / groups, inputs)`."""
 
-def conv_transpose2d(x: Variable, filters: int, kernel: PerAxis | None=None, *, name: str | None=None, reuse: bool=False, bias: bool=True, init: Initializer | None=None, bias_init: Initializer | None=None, config: ConvConfig | None=None, **settings: Any) -> Variable:
+def conv_transpose2d(x: Variable, filters: int, kernel: PerAxis | None=None, *, name: str | None=None, reuse: bool=False, bias: bool=True, init: Initializer | None=None, bias_init: Initializer | None=None, config: ConvConfig | None=None, **settings: Unpack[ConvTransposeOptions]) -> Variable:
     """`sd.nn.conv_transpose2d`, with a `weight` of `(*kernel, filters / groups, inputs)`."""
 
-def conv_transpose3d(x: Variable, filters: int, kernel: PerAxis | None=None, *, name: str | None=None, reuse: bool=False, bias: bool=True, init: Initializer | None=None, bias_init: Initializer | None=None, config: ConvConfig | None=None, **settings: Any) -> Variable:
+def conv_transpose3d(x: Variable, filters: int, kernel: PerAxis | None=None, *, name: str | None=None, reuse: bool=False, bias: bool=True, init: Initializer | None=None, bias_init: Initializer | None=None, config: ConvConfig | None=None, **settings: Unpack[ConvTransposeOptions]) -> Variable:
     """`sd.nn.conv_transpose3d`, with a `weight` of `(*kernel, filters / groups, inputs)`."""

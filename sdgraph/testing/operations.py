@@ -23,6 +23,7 @@ from sdgraph.testing.probes import (
     run_over_garbage,
     runs_as_shaders,
 )
+from sdgraph.testing.rules import check_rules
 
 
 def check_op(
@@ -87,6 +88,7 @@ def check_op(
     floats = [y for y in outputs if y.dtype.kind == "f"]
     if order and chosen and floats and (op.defines("gradient") or op.defines("expand")):
         check_gradients(floats, chosen, feeds, order, device=device)
+    check_rules(op, data, target)
 
 
 def _promoted(inputs: Variables, outputs: Variables) -> Variables:

@@ -70,7 +70,7 @@ class Attention(Op):
 
 
 def _aligned(q: Variable, k: Variable, v: Variable) -> Variables:
-    """The three with the same leading axes."""
+    """The query, the key and the value, broadcast to the same leading axes."""
     if not 2 <= q.ndim == k.ndim == v.ndim:
         raise ShapeError(
             "q, k and v must have as many axes as each other, as in (batch, heads, time, width), "

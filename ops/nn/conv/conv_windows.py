@@ -106,7 +106,7 @@ class Window(NamedTuple):
     positions: Shape
 
     def patches(self, image: Variable) -> Variable:
-        """What each tap of each window sees, with 0 in the padding."""
+        """The im2col view: the pixel under each tap (kernel element) of each window, or 0."""
         return self._slide(image, self.positions, transposed=False)
 
     def spread(self, outputs: Variable) -> Variable:

@@ -17,7 +17,7 @@ from sdgraph.ops.nn.conv.polyphase import Phases
 
 
 class Forms(ABC):
-    """The three forms, for weights of shape `(*kernel, inputs / groups, outputs)`."""
+    """A convolution and its two gradients, for weights of `(*kernel, inputs / groups, outputs)`."""
 
     @abstractmethod
     def output(self, x: Variable, w: Variable) -> Variable:
@@ -120,7 +120,7 @@ class DepthwiseSums(Forms):
 
 @dataclass(frozen=True)
 class Transposed(Forms):
-    """The forms of `plain`, with the image and the output changing places."""
+    """A transposed convolution: the one in `plain`, with its image and its output swapped."""
 
     plain: Forms
 

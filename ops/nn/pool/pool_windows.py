@@ -152,7 +152,7 @@ class BandView(IndexMapOp):
 
 @builtin_op("band_lengths")
 class BandLengths(InlineOp):
-    """The taps of each row that fall on a column, as int32. To be divided by, none counts as 1."""
+    """The number of pixels in each window, as int32. It is a divisor, so an empty one gives 1."""
 
     config: Band
 

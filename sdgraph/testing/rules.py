@@ -1,0 +1,106 @@
+"""Checks an op's optional rules, for tangents and for batches, against the op itself."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sdgraph.base.dims import Size
+from sdgraph.base.dtypes import Array, float16, float64
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.op import Gradients, Op, Variables
+from sdgraph.graph.tape import recording
+from sdgraph.graph.variable import Variable
+from sdgraph.runtime.devices import Device
+from sdgraph.runtime.executor import run
+from sdgraph.testing.differences import typical_size
+from sdgraph.testing.probes import failing_as_assertion
+
+_ROWS, _STEP = 3, 1e-6
+
+
+def check_rules(op: Op, data: Sequence[Array], device: Device) -> None:
+    """Raise `AssertionError` if a rule that `op` defines is wrong on these inputs."""
+    with failing_as_assertion(f"a rule of {op.name} fails on these inputs"):
+        if op.defines("tangent_rule"):
+            _check_tangents(op, data, device)
+        if op.defines("batch_rule"):
+            inputs = range(len(data))
+            for chosen in dict.fromkeys([*((n,) for n in inputs), tuple(inputs)]):
+                _check_batch(op, data, [n in chosen for n in inputs], device)
+
+
+def _check_tangents(op: Op, data: Sequence[Array], device: Device) -> None:
+    """Compares them with central differences in float64, along a random direction."""
+    rng, count = np.random.default_rng(0), len(data)
+    floats = [x.dtype.kind == "f" for x in data]
+    tangents = [
+        np.asarray(rng.normal(size=x.shape) * varies * typical_size(x), x.dtype)
+        for x, varies in zip(data, floats, strict=True)
+    ]
+
+    def moved(step: float) -> list[Array]:
+        values = [
+            np.asarray(x + step * t.astype(float64)) if varies else x
+            for x, t, varies in zip(data, tangents, floats, strict=True)
+        ]
+        if op.defines("reference"):
+            return [np.asarray(y, float64) for y in op.reference(*values)]
+        return [y.astype(float64) for y in _run(lambda xs: op.apply(*xs), values, Device("numpy"))]
+
+    def forward(xs: Variables) -> Variables:
+        outputs = op.apply(*xs[:count])
+        found = _one_each(op, "tangent_rule", op.tangent_rule(xs[:count], outputs, xs[count:]))
+        zeros = [y.graph.literal(0, y.dtype, y.shape) for y in outputs]
+        return [zero if t is None else zero + t for zero, t in zip(zeros, found, strict=False)]
+
+    slopes = [(a - b) / (2 * _STEP) for a, b in zip(moved(_STEP), moved(-_STEP), strict=True)]
+    _compare(f"the tangent_rule of {op.name}", _run(forward, [*data, *tangents], device), slopes)
+
+
+def _check_batch(op: Op, data: Sequence[Array], batched: list[bool], device: Device) -> None:
+    """Compares it with the op on each row. The rows have the same numbers in other orders."""
+    pairs = list(zip(data, batched, strict=True))
+    rows = [[np.roll(x, n * many) for x, many in pairs] for n in range(_ROWS)]
+    results = [_run(lambda xs: op.apply(*xs), row, device) for row in rows]
+    arrays = [np.stack([row[n] for row in rows]) if b else x for n, (x, b) in enumerate(pairs)]
+    shapes = [("batch", *x.shape) if many else x.shape for x, many in pairs]
+
+    def together(xs: Variables) -> Gradients:
+        return _one_each(op, "batch_rule", op.batch_rule(xs, batched))
+
+    expected = [np.stack(each) for each in zip(*results, strict=True)]
+    found = _run(together, arrays, device, shapes)
+    _compare(f"with batched={batched}, the batch_rule of {op.name}", found, expected)
+
+
+def _one_each(op: Op, rule: str, results: Gradients) -> Gradients:
+    if isinstance(results, Variable | None):
+        raise AssertionError(f"the {rule} of {op.name} must return a list, got {results}")
+    return results
+
+
+def _run(
+    build: Callable[[Variables], Gradients],
+    arrays: Sequence[Array],
+    device: Device,
+    shapes: Sequence[Sequence[Size | str]] | None = None,
+) -> list[Array]:
+    """The values of what `build` makes from a placeholder for each array."""
+    graph = Graph()
+    feeds = {
+        graph.placeholder(f"input{n}", shapes[n] if shapes else x.shape, x.dtype): x
+        for n, x in enumerate(arrays)
+    }
+    with recording(graph):
+        outputs = [y for y in build(list(feeds)) if y is not None]
+    return list(run(outputs, feeds, device=device))
+
+
+def _compare(what: str, found: Sequence[Array], expected: Sequence[Array]) -> None:
+    shapes, wanted = ([y.shape for y in side] for side in (found, expected))
+    if shapes != wanted:
+        raise AssertionError(f"{what} gives the shapes {shapes}, and should give {wanted}")
+    for n, (y, right) in enumerate(zip(found, expected, strict=True)):
+        rtol = 0 if y.dtype.kind != "f" else 2e-2 if y.dtype == float16 else 1e-3
+        message = f"{what} is wrong for output {n}"
+        np.testing.assert_allclose(y, right, rtol, rtol * typical_size(right), err_msg=message)
