@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -27,6 +28,8 @@ from sdgraph.graph.variable import Node, Variable
 if TYPE_CHECKING:
     from sdgraph.graph.graph import Graph
 
+_type_of = operator.attrgetter("shape", "dtype")
+
 
 class Inferred(NamedTuple):
     """What is known of a node before it exists."""
@@ -38,9 +41,10 @@ class Inferred(NamedTuple):
 
 def infer(graph: Graph, op: Op, inputs: Variables, like: Node | None) -> Inferred:
     """Apply the op's own rules, and try its expansion if that is what will run."""
-    same_op = like is not None and like.op is op and like.outputs[0].graph is graph
-    if like is not None and same_op and _types(like.inputs) == _types(inputs):
-        return Inferred(_types(like.outputs), like.requirements, like.stream is not None)
+    if like is not None and like.op is op and like.outputs[0].graph is graph:
+        before, after = (list(map(_type_of, side)) for side in (like.inputs, inputs))
+        if before == after:
+            return Inferred(_types(like.outputs), like.requirements, like.stream is not None)
     _check_arity(type(op), len(inputs))
     expands = op.defines("expand") and not op.has_kernel(inputs)
     has_rules = op.defines("infer_shapes") and op.defines("infer_dtypes")

@@ -8,7 +8,7 @@ from sdgraph.base.errors import DTypeError, GraphError, ShapeError
 from sdgraph.graph.building import builder
 from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import as_variables, graph_of
-from sdgraph.graph.transform import copy_node, transform
+from sdgraph.graph.transform import copy_node, has_new_inputs, transform
 from sdgraph.graph.variable import Node, Operand, Variable
 from sdgraph.graph.walk import Packed, Structure, needed_nodes, require_own_uses
 
@@ -41,7 +41,7 @@ def substitute(outputs: Packed, replacements: Mapping[Variable, Operand]) -> Pac
 
     def rule(node: Node, inputs: Variables) -> Variables | None:
         resized = any(change(dim) != dim for dim in node.op.config.dims())
-        if not resized and all(new is old for new, old in zip(inputs, node.inputs, strict=True)):
+        if not resized and not has_new_inputs(node, inputs):
             return None
         _require_fixed_sizes_kept(node, inputs)
         return copy_node(node, inputs, node.op.map_dims(change))

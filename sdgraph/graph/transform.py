@@ -3,6 +3,7 @@
 Nothing is changed in place: a rule builds its replacements on the current tape.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 
 from sdgraph.graph.graph import Graph, StateUpdate
@@ -31,8 +32,12 @@ def copy_node(
 
 def keep(node: Node, inputs: Variables) -> Variables:
     """The rule that copies only the nodes whose inputs have changed."""
-    same = all(new is old for new, old in zip(inputs, node.inputs, strict=True))
-    return node.outputs if same else copy_node(node, inputs)
+    return copy_node(node, inputs) if has_new_inputs(node, inputs) else node.outputs
+
+
+def has_new_inputs(node: Node, inputs: Variables) -> bool:
+    """Whether any of `inputs` is another variable than the node has."""
+    return any(map(operator.is_not, inputs, node.inputs))
 
 
 def transform(
