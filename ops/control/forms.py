@@ -28,17 +28,11 @@ class Form:
 
     def __init__(self, nested: Any) -> None:
         self.values: list[Any] = []
-        self._outline = self._take(nested)
+        self._outline = _mapped(nested, self._take)
 
-    def _take(self, nested: Any) -> Any:
-        if isinstance(nested, Mapping):
-            return {key: self._take(item) for key, item in nested.items()}
-        if isinstance(nested, tuple | list):
-            return _like(nested, [self._take(item) for item in nested])
-        if nested is not None:
-            self.values.append(nested)
-            return len(self.values) - 1
-        return None
+    def _take(self, value: Any) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
 
     def variables(self, graph: Graph) -> list[Variable]:
         """The values, as variables of `graph`."""
@@ -46,20 +40,20 @@ class Form:
 
     def pack(self, values: Variables) -> Any:
         """`values` in this nesting."""
-
-        def fill(outline: Any) -> Any:
-            if isinstance(outline, dict):
-                return {key: fill(item) for key, item in outline.items()}
-            if isinstance(outline, tuple | list):
-                return _like(outline, [fill(item) for item in outline])
-            return None if outline is None else values[outline]
-
-        return fill(self._outline)
+        return _mapped(self._outline, values.__getitem__)
 
     def match(self, nested: Any, models: Variables, what: str) -> list[Variable]:
         """The values of `nested`, which must have this nesting and the types of `models`."""
         values = list(_align(self._outline, nested, what))
         return [_with_type(value, model, what) for value, model in zip(values, models, strict=True)]
+
+
+def _mapped(nested: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(nested, Mapping):
+        return {key: _mapped(item, change) for key, item in nested.items()}
+    if isinstance(nested, tuple | list):
+        return _like(nested, [_mapped(item, change) for item in nested])
+    return None if nested is None else change(nested)
 
 
 def refilled(nested: Any, values: Iterator[Any]) -> Any:

@@ -52,30 +52,22 @@ def infer(graph: Graph, op: Op, inputs: Variables, like: Node | None) -> Inferre
         declared = _declared_types(op, inputs) if has_rules or not expands else None
         if not expands and declared is not None:
             return Inferred(declared, tuple(requirements), False)
-        drawn: list[int] = []
-
-        def draw_stream() -> int:
-            drawn.append(len(drawn))
-            return drawn[-1]
-
+        streams = itertools.count()
         with on_new_tape(graph, "scratch") as tape:
-            types = _types(_expansion(graph, op, inputs, draw_stream))
+            types = _types(_expansion(graph, op, inputs, streams.__next__))
         if declared is not None:
             _check_agreement(declared, types)
     requirements += [requirement for node in tape.nodes for requirement in node.requirements]
-    return Inferred(declared or types, tuple(dict.fromkeys(requirements)), bool(drawn))
+    return Inferred(declared or types, tuple(dict.fromkeys(requirements)), next(streams) > 0)
 
 
 def expand_node(node: Node, inputs: Variables) -> Variables:
     """Add the pieces of a composite node to the current tape, on `inputs`."""
+    # Their random streams follow from the node's, so they are the same in every expansion.
+    digests = (hashlib.sha256(f"{node.stream}/{n}".encode()).digest() for n in itertools.count())
+    streams = (int.from_bytes(digest[:8], "little") >> 1 for digest in digests)
     with on_behalf_of(node) as tape:
-        return _expansion(tape.graph, node.op, inputs, _derived_streams(node.stream))
-
-
-def _derived_streams(stream: int | None) -> Callable[[], int]:
-    """The streams of a node's pieces. They are the same each time that it is expanded."""
-    digests = (hashlib.sha256(f"{stream}/{n}".encode()).digest() for n in itertools.count())
-    return lambda: int.from_bytes(next(digests)[:8], "little") >> 1
+        return _expansion(tape.graph, node.op, inputs, streams.__next__)
 
 
 @contextmanager
@@ -103,17 +95,17 @@ def _types(variables: Variables) -> list[ArrayType]:
 def _expansion(graph: Graph, op: Op, inputs: Variables, streams: Callable[[], int]) -> Variables:
     with expanding(graph, streams), independent(graph, op, inputs) as (arguments,):
         outputs = op.expand(*arguments)
-    if not _is_list(outputs) or not all(isinstance(output, Variable) for output in outputs):
+    if not _is_list(outputs, Variable):
         raise GraphError(f"expand must return a list of variables, got {outputs!r}")
     return outputs
 
 
 def _declared_types(op: Op, inputs: Variables) -> list[ArrayType]:
     dtypes = op.infer_dtypes(*(x.dtype for x in inputs))
-    if not _is_list(dtypes):
+    if not _is_list(dtypes, object):
         raise DTypeError(f"infer_dtypes must return a list with one dtype per output, got {dtypes}")
     shapes = op.infer_shapes(*(x.shape for x in inputs))
-    if not _is_list(shapes) or len(shapes) != len(dtypes) or not all(map(_is_shape, shapes)):
+    if not _is_list(shapes, Sequence) or len(shapes) != len(dtypes):
         raise ShapeError(f"infer_shapes must return a list of {len(dtypes)} shapes, got {shapes}")
     types = [ArrayType(as_shape(s), as_dtype(d)) for s, d in zip(shapes, dtypes, strict=True)]
     for shape, _ in types:
@@ -130,21 +122,15 @@ def _check_agreement(declared: list[ArrayType], expanded: list[ArrayType]) -> No
         require_shape(theirs.shape, ours.shape, "by infer_shapes, the expansion")
 
 
-def _is_list(value: object) -> bool:
-    return isinstance(value, list | tuple) and len(value) > 0
-
-
-def _is_shape(value: object) -> bool:
-    return isinstance(value, Sequence)
+def _is_list(value: object, of: type) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(x, of) for x in value)
 
 
 def _check_arity(op_class: Any, count: int) -> None:
     least, most = _arity(op_class)
     if not least <= count <= most:
-        wanted = (
-            least if least == most else f"{least} to {most}" if most < 1e9 else f"{least} or more"
-        )
-        raise GraphError(f"it takes {wanted} inputs, got {count}")
+        more = "" if least == most else f" to {most}" if most < 1e9 else " or more"
+        raise GraphError(f"it takes {least}{more} inputs, got {count}")
 
 
 @cache

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -41,42 +42,18 @@ class Subgraph(Tagged):
         self.graph, self.inputs, self.outputs = graph, tuple(inputs), tuple(outputs)
         self.nodes = needed_nodes(outputs)
 
-    @classmethod
-    def close(
-        cls,
-        graph: Graph,
-        inputs: Variables,
-        outputs: Variables,
-        originals: Mapping[Variable, Variable],
-    ) -> Subgraph:
-        """Copy the nodes between `inputs` and `outputs`, which must read nothing else.
-
-        `originals` maps each stand-in of `trace_call` to the input that it stands for.
-        """
-        with _own_tape(graph) as tape:
-            formals = [formal(tape, like) for like in inputs]
-            mapping = dict(zip(inputs, formals, strict=True))
-            mapping |= {x: mapping[outer] for x, outer in originals.items() if outer in mapping}
-            return cls(graph, formals, transform(outputs, copy_node, mapping, updates=False))
-
-    def __call__(self, *inputs: Variable) -> list[Variable]:
-        """Add a copy of its nodes to the current tape."""
-        return self.inline(inputs, copy_node)
-
-    def inline(self, inputs: Variables, rule: Rule) -> list[Variable]:
-        """Add what `rule` makes of its nodes to the current tape. The rule must keep none."""
+    def __call__(self, *inputs: Variable, rule: Rule = copy_node) -> list[Variable]:
+        """Add a copy of its nodes to the current tape, or what a rule that keeps none makes."""
         mapping = dict(zip(self.inputs, inputs, strict=True))
         return transform(self.outputs, rule, mapping, updates=False, nodes=self.nodes)
 
     def transformed(self, rule: Rule, change: Callable[[Dim], Size], graph: Graph) -> Subgraph:
         """A subgraph of `graph` that `rule` makes of this one, on inputs with changed sizes."""
         with _own_tape(graph) as tape:
-            shapes = [
-                [change(n) if isinstance(n, Dim) else n for n in x.shape] for x in self.inputs
-            ]
-            pairs = zip(self.inputs, shapes, strict=True)
-            inputs = [formal(tape, ArrayType(tuple(shape), x.dtype)) for x, shape in pairs]
-            return Subgraph(graph, inputs, self.inline(inputs, rule))
+            inputs = [formal(tape, x) for x in self.inputs]
+            for x in inputs:
+                x.shape = tuple(change(n) if isinstance(n, Dim) else n for n in x.shape)
+            return Subgraph(graph, inputs, self(*inputs, rule=rule))
 
     @cached_property
     def is_random(self) -> bool:
@@ -223,49 +200,48 @@ def trace_call(graph: Graph, function: Callable[..., Variables], operands: Seque
         return Trace(tape, [], list(function(*map(argument, operands))), originals)
 
 
+@dataclass(eq=False)
 class Trace:
     """What a function built, before it is closed into a subgraph.
 
     Attributes:
+        originals: the outer variable for each stand-in of `trace_call`.
         captured: its free variables, which are the outer ones that it used.
     """
 
-    def __init__(
-        self,
-        tape: Tape,
-        inputs: Variables,
-        outputs: Variables,
-        originals: Mapping[Variable, Variable],
-    ) -> None:
-        self._graph, self.inputs, self.outputs = tape.graph, inputs, outputs
-        self._originals = originals
-        used, pending = {}, list(reversed(outputs))
+    tape: Tape
+    inputs: Variables
+    outputs: Variables
+    originals: Mapping[Variable, Variable]
+
+    def __post_init__(self) -> None:
+        used, pending = {}, list(reversed(self.outputs))
         while pending:
             variable = pending.pop()
-            variable = originals.get(variable, variable)
-            if not tape.sees(variable):
+            variable = self.originals.get(variable, variable)
+            if not self.tape.sees(variable):
                 raise GraphError(f"{variable} belongs to another graph or subgraph")
             if variable not in used:
-                used[variable] = variable.tape is not tape and not _is_literal(variable)
+                used[variable] = variable.tape is not self.tape and not _is_literal(variable)
                 if variable.node and not used[variable]:
                     pending += variable.node.inputs
         self.captured = [variable for variable, outer in used.items() if outer]
 
     def subgraph(self, captured: Variables | None = None) -> Subgraph:
         """The subgraph. It takes the function's inputs, then `captured`, by default its own."""
-        extra = self.captured if captured is None else captured
-        return Subgraph.close(self._graph, [*self.inputs, *extra], self.outputs, self._originals)
+        inputs = [*self.inputs, *(self.captured if captured is None else captured)]
+        with _own_tape(self.tape.graph) as tape:
+            formals = [formal(tape, like) for like in inputs]
+            mapping = dict(zip(inputs, formals, strict=True))
+            mapping |= {x: mapping[y] for x, y in self.originals.items() if y in mapping}
+            outputs = transform(self.outputs, copy_node, mapping, updates=False)
+        return Subgraph(tape.graph, formals, outputs)
 
 
 def _is_literal(variable: Variable) -> bool:
     """Whether a subgraph should have its own copy, which the compiler can then fold."""
     node = variable.node
-    return (
-        node is not None
-        and not node.inputs
-        and node.op.has_kernel(())
-        and variable.dtype.kind != "f"
-    )
+    return bool(node and not node.inputs and node.op.has_kernel(()) and variable.dtype.kind != "f")
 
 
 def _own_tape(graph: Graph) -> AbstractContextManager[Tape]:

@@ -135,7 +135,7 @@ def run(
     graph, device = graph_of(*structure.variables), as_device(device)
     key = (device, bool(training), len(graph.updates), *map(id, structure.variables))
     with _caching:
-        kept: dict[Hashable, Executor] = graph.attachments.setdefault(Executor, {})
+        kept: dict[Hashable, Executor] = graph._executors
         executor = kept.pop(key, None)
         kept[key] = executor = executor or Executor(
             structure.variables, device=device, training=training

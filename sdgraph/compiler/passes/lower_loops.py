@@ -17,8 +17,10 @@ from sdgraph.graph.tape import Tape, on_tape
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.graph.walk import needed_nodes, needed_variables
 
+Pass = Callable[[Program], Program]
 
-def nest(program: Program, lower: Callable[[Program], Program]) -> Program:
+
+def nest(program: Program, lower: Pass) -> Program:
     """Replace each loop with a `Repeat`, whose body has been through `lower`."""
     if not any(isinstance(node.op, LoopOp) for node in program.nodes):
         return program
@@ -28,7 +30,7 @@ def nest(program: Program, lower: Callable[[Program], Program]) -> Program:
         if not isinstance(node.op, LoopOp):
             return None
         wanted = [y for y in node.outputs if y in used]
-        found = _repeat(node.op, inputs, program.loop_indices, wanted, node, lower)
+        found = _repeat(node, inputs, program.loop_indices, wanted, lower)
         return [
             found[y] if y in found else y.graph.literal(0, y.dtype, y.shape) for y in node.outputs
         ]
@@ -37,15 +39,11 @@ def nest(program: Program, lower: Callable[[Program], Program]) -> Program:
 
 
 def _repeat(
-    op: LoopOp,
-    inputs: Variables,
-    outer_indices: Variables,
-    wanted: Variables,
-    node: Node,
-    lower: Callable[[Program], Program],
+    node: Node, inputs: Variables, outer_indices: Variables, wanted: Variables, lower: Pass
 ) -> dict[Variable, Variable]:
     """Add the `Repeat` for a loop. The result maps the loop's live outputs to the new node's."""
-    graph = node.outputs[0].graph
+    op, graph = node.op, node.outputs[0].graph
+    assert isinstance(op, LoopOp)
     with on_tape(Tape(graph, graph.tape, "scratch")) as tape:
         position = formal(tape, ArrayType((), int32))
         formals = [
