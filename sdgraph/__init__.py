@@ -26,6 +26,7 @@ from sdgraph.graph.substitution import substitute
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.kernels.templates.user_shader import Shader
 from sdgraph.ops import control as _control
+from sdgraph.quantization import quantize
 
 # What a graph can hold is imported above, so a file always finds its ops. The rest can wait.
 _LATE = {
@@ -41,7 +42,7 @@ __getattr__, __dir__ = _exports.on_first_use(__name__, _LATE)
 
 __all__ = [
     *("Config", "DeviceInfo", "Dim", "ElementwiseOp", "Graph", "Node", "Op", "Shader", "Variable"),
-    *("grad", "register_config", "register_op", "registered_ops", "substitute"),
+    *("grad", "quantize", "register_config", "register_op", "registered_ops", "substitute"),
     *("require_at_least", "require_equal"),
     *("extend", "init", "layers", "listeners", "losses", "metrics", "nn", "onnx", "optim"),
     *("random", "schedules", "testing"),

@@ -173,6 +173,7 @@ from sdgraph.ops.reductions.statistics import std as std
 from sdgraph.ops.reductions.statistics import var as var
 from sdgraph.ops.reductions.statistics import vector_norm as vector_norm
 from sdgraph.ops.reductions.weighted_mean import weighted_mean as weighted_mean
+from sdgraph.quantization import quantize as quantize
 from sdgraph.runtime.device.arrays import DeviceArray as DeviceArray
 from sdgraph.runtime.devices import Device as Device
 from sdgraph.runtime.executor import Executor as Executor

@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -18,10 +18,11 @@ from numpy.typing import DTypeLike
 
 from sdgraph.base.dtypes import Array, DType, float32
 from sdgraph.base.errors import FormatError
-from sdgraph.graph.cell import LazyArray
+from sdgraph.graph.cell import PIECE, LazyArray
 from sdgraph.serialization.limits import UnsupportedFileError, reading
 from sdgraph.serialization.paths import PathLike, refuse_lfs_pointer, replacing
 from sdgraph.serialization.safetensors_file import widen_bfloat16
+from sdgraph.serialization.weights.arrangement import permuted
 
 _MAX_HEADER_BYTES = 10_000
 _FEW_ELEMENTS = 1 << 20
@@ -56,6 +57,7 @@ class Archive:
         self._archive = archive
         self._members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
         self.names = list(self._members)
+        self._reading: dict[str, IO[bytes]] = {}  # the member that was last read
         if len(self.names) != len(archive.infolist()):
             raise FormatError("two of its arrays have the same name")
 
@@ -82,21 +84,27 @@ class Archive:
     def lazy(self, name: str) -> LazyArray:
         """An array that is unpacked as it is read. Read it in order, to have it checked."""
         shape, fortran_order, dtype, offset = self._header(name)
-        if fortran_order or not math.prod(shape):
+        if not math.prod(shape):
             return LazyArray.of(self.read(name))
-        member = self._archive.open(self._members[name])
 
         def read(start: int, stop: int) -> Array:
+            position = offset + start * dtype.itemsize
             with _blaming(f"the array {name!r}"):
-                if (skipped := offset + start * dtype.itemsize - member.tell()) < 0:
-                    skipped += member.tell() - member.seek(0)
-                member.read(skipped)  # a seek forwards would turn the checksum off
+                member = self._reading.get(name)
+                if member is None or member.tell() > position:
+                    self._reading = {name: (member := self._archive.open(self._members[name]))}
+                while (left := position - member.tell()) and member.read(min(left, PIECE)):
+                    pass  # a seek would turn the checksum off
                 piece = np.frombuffer(member.read((stop - start) * dtype.itemsize), dtype)
                 if piece.size != stop - start or (stop == math.prod(shape) and member.read(1)):
                     raise ValueError("it has more or less data than its shape needs")
             return widen_bfloat16(piece.view("<u2")) if dtype == _BFLOAT16 else piece
 
-        return LazyArray(shape, float32 if dtype == _BFLOAT16 else dtype, read)
+        stored = LazyArray(shape, float32 if dtype == _BFLOAT16 else dtype, read)
+        if not fortran_order:
+            return stored
+        transposed = permuted(shape, tuple(reversed(range(len(shape)))))
+        return transposed.from_file(stored, band=max(math.prod(shape) // 4, 4 * PIECE))
 
     def read(self, name: str) -> Array:
         """An array, whose `shape` the caller has accepted. bfloat16 becomes float32."""

@@ -54,6 +54,11 @@ class LazyArray(NamedTuple):
 
         return cls(array.shape, array.dtype, read)
 
+    def part(self, number: int, shape: tuple[int, ...]) -> Self:
+        """One of the arrays of `shape` that it is a stack of."""
+        first = number * math.prod(shape)
+        return self._replace(shape=shape, read=lambda a, b: self.read(first + a, first + b))
+
     def astype(self, dtype: DType) -> Self:
         """The same elements in another dtype. Reading raises if more than precision is lost."""
         return self._replace(dtype=dtype, read=lambda *span: to_array(self.read(*span), dtype))

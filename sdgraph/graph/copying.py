@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from sdgraph.base import dims
 from sdgraph.base.dims import Dim, Size
+from sdgraph.graph.cell import Cell
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import Variables
 from sdgraph.graph.subgraph import map_subgraphs
@@ -12,11 +13,12 @@ from sdgraph.graph.transform import Rule, copy_node, transform
 from sdgraph.graph.variable import Node, Variable
 
 
-def copy_leaf(leaf: Variable, target: Graph) -> Variable:
-    """Add a leaf like `leaf` to `target`, with the same name and value."""
+def copy_leaf(leaf: Variable, target: Graph, cell: Cell | None = None) -> Variable:
+    """Add a leaf like `leaf` to `target`, with the same name, and the same value or `cell`."""
     shape = tuple(_owned_by(target, size) for size in leaf.shape)
-    value = None if leaf.cell is None else leaf.cell.read()
-    new = target.add_leaf(leaf.kind, leaf.name, shape, leaf.dtype, value)
+    new = target.add_leaf(leaf.kind, leaf.name, shape, leaf.dtype)
+    if leaf.cell is not None:
+        new.cell = cell or leaf.cell.copy()
     new.frozen, new.initializer = leaf.frozen, leaf.initializer
     new._axis_roles = leaf._axis_roles
     return new

@@ -73,6 +73,8 @@ class Graph:
         self.attachments: dict[Hashable, Any] = {}
         #: The cache of `sd.run`. An executor refers to its graph, so a weak map would free neither.
         self._executors: dict[Hashable, Any] = {}
+        #: For each device, the word in which the checks of this graph record a failure.
+        self._statuses: dict[Hashable, Any] = {}
         #: Held to change or read several values as one. Take it before a device's lock.
         self._lock = FairLock()
 

@@ -167,28 +167,29 @@ class _Value:
 
 
 class SavedWeights:
-    """A model's parameters and states in an open file, by name. Its nodes are not looked at."""
+    """A model's parameters and states in an open file, by name. Its nodes are not built."""
 
     def __init__(self, content: dict[str, Any], tensors: TensorFile) -> None:
         whole, unread = _Entry(content), set(tensors.names)
         private, graph = whole.take("private", list), Graph()
-        self._values: dict[str, _Value] = {}
+        self._values: dict[str, LazyArray] = {}
         for number, data in enumerate(whole.take("leaves", list)):
             with _part(f"leaf {number}"):
                 leaf = _Leaf.take(entry := _Entry(data), graph)
-                if leaf.kind in ("parameter", "state") and leaf.name not in private:
-                    self._values[leaf.name] = _Value(entry, leaf, tensors, unread)
-        self.names = [name for name in self._values if name not in (COUNTER, RANK)]
+                if leaf.kind != "placeholder":
+                    value = _Value(entry, leaf, tensors, unread)
+                    value.verify(value.units)
+                    if leaf.kind != "constant" and leaf.name not in (*private, COUNTER, RANK):
+                        self._values[leaf.name] = decoded(value.units, value.format, value.shape)
+        self.names = list(self._values)
 
     def shape(self, name: str) -> tuple[int, ...]:
         """A weight's shape."""
         return self._values[name].shape
 
     def lazy(self, name: str) -> LazyArray:
-        """A weight's elements, once they have passed their checksum."""
-        value = self._values[name]
-        value.verify(value.units)
-        return decoded(value.units, value.format, value.shape)
+        """A weight's elements."""
+        return self._values[name]
 
 
 def _add_leaf(graph: Graph, entry: _Entry, tensors: TensorFile, unread: set[str]) -> None:

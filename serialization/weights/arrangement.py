@@ -1,11 +1,13 @@
 """How the elements of weights lie in a tensor of a file. Every arrangement can be undone."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from sdgraph.base.dtypes import Array
 from sdgraph.base.shapes import static
+from sdgraph.graph.cell import LazyArray, pieces
 from sdgraph.graph.variable import Variable
 
 
@@ -21,12 +23,41 @@ class Arrangement(NamedTuple):
         stack = arrays[0] if len(arrays) == 1 else np.stack(arrays)
         return stack.reshape(self.split).transpose(self.axes).reshape(self.file_shape)
 
-    def from_file(self, tensor: Array, variables: tuple[Variable, ...]) -> list[Array]:
-        """The inverse of `to_file`, for the arrays of these variables."""
-        permuted = tensor.reshape([self.split[axis] for axis in self.axes])
-        ordered = permuted.transpose(np.argsort(self.axes).tolist())
-        stack = ordered.reshape(len(variables), *static(variables[0].shape))
-        return [stack[number, ...] for number in range(len(variables))]
+    def from_file(self, tensor: LazyArray, band: int) -> LazyArray:
+        """The inverse of `to_file`: the same elements, in the order of the arrays.
+
+        If the order differs, about `band` elements are gathered at a time. The tensor is read once
+        for each such band.
+        """
+        if self.axes == tuple(sorted(self.axes)):
+            return tensor._replace(shape=self.split)
+        rows, row = self.split[0], math.prod(self.split[1:])
+        held, first = np.empty(0, tensor.dtype), 0
+
+        def read(start: int, stop: int) -> Array:
+            nonlocal held, first
+            if not first <= start <= stop <= first + held.size:
+                low = start // row
+                high = min(max(-(-stop // row), low - (-band // row)), rows)
+                held = np.empty(0, tensor.dtype)  # freed before the next is made
+                held, first = self._gather(tensor, low, high).reshape(-1), low * row
+            piece = held[start - first : stop - first].copy()
+            if stop == rows * row:  # all of it has been read
+                held = np.empty(0, tensor.dtype)
+            return piece
+
+        return LazyArray(self.split, tensor.dtype, read)
+
+    def _gather(self, tensor: LazyArray, low: int, high: int) -> Array:
+        """The rows from `low` to `high` of the array of shape `split`."""
+        band = np.empty((high - low, *self.split[1:]), tensor.dtype)
+        target, wanted = band.transpose(self.axes), (slice(None),) * self.axes.index(0)
+        slab = [self.split[axis] for axis in self.axes[1:]]
+        size, skipped = math.prod(slab), 0 if wanted else low
+        for start, stop in pieces(0, len(target) * size, size):
+            block = tensor.read(skipped * size + start, skipped * size + stop).reshape(-1, *slab)
+            target[start // size : stop // size] = block[*wanted, low:high] if wanted else block
+        return band
 
 
 class Entry(NamedTuple):

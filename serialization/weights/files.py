@@ -1,14 +1,17 @@
 """Saves and loads weights without their graph. Loading is all or nothing."""
 
+import math
 import os
 import warnings
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Literal, NamedTuple, get_args
 
-from sdgraph.base.dtypes import to_array
 from sdgraph.base.errors import ConfigError, DTypeError, FormatError, GraphError
+from sdgraph.base.interrupts import Uninterrupted
+from sdgraph.graph.cell import PIECE, LazyArray
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.selection import Only, select_variables
+from sdgraph.graph.variable import Variable
 from sdgraph.serialization import npz, safetensors_file
 from sdgraph.serialization.paths import PathLike, as_path
 from sdgraph.serialization.sdg.files import require_graph
@@ -76,7 +79,8 @@ def load_weights(
 ) -> Unmatched:
     """Set the parameters and states from stored ones, by name.
 
-    A mismatch raises `FormatError` with every name at fault, and changes nothing.
+    A mismatch raises `FormatError` with every name at fault, and changes nothing. The file is read
+    twice, a piece at a time: once to check it, and once into the memory of the old values.
 
     Args:
         path: an `.npz`, `.safetensors` or `.sdg` file, a JSON index of safetensors shards, or a
@@ -101,38 +105,51 @@ def load_weights(
         )
         arrangements = _arrangements(graph, matched, layout, flattened)
         problems = _describe(unmatched) if strict else []
-        arrays, integers = {}, []
+        checked, integers = {}, []
         for name, (variables, _) in matched.items():
             wanted, found = arrangements[name].file_shape, tensors.shape(names[name])
             if found != wanted:
                 problems.append(f"misshapen: {name!r} must be {wanted}, got {found}")
                 continue
-            stored = tensors.read(names[name])
-            if stored.dtype.kind in "iu" and variables[0].dtype.kind == "f":
-                integers.append(f"{name!r} ({stored.dtype.name})")
-            parts = arrangements[name].from_file(stored, variables)
+            checked[name] = tensor = tensors.lazy(names[name])
+            if tensor.dtype.kind in "iu" and variables[0].dtype.kind == "f":
+                integers.append(f"{name!r} ({tensor.dtype.name})")
             try:
-                for variable, part in zip(variables, parts, strict=True):
-                    arrays[variable] = to_array(part, variable.dtype)
+                _rehearse(tensor, variables)
             except DTypeError as error:
                 problems.append(f"wrong dtype: {name!r}: {error}")
         if problems:
             raise FormatError("\n  ".join(["its weights do not fit the graph", *problems]))
-    path = os.fsdecode(path)
-    if entries and not matched:
-        warnings.warn(f"no name in {path} is a weight's, so nothing was loaded", stacklevel=2)
+        _warn(os.fsdecode(path), bool(entries and not matched), integers)
+        # An eighth of the weights is the most that is rearranged in memory at once.
+        band = max(sum(math.prod(x.shape) for x in checked.values()) // 8, 4 * PIECE)
+        with graph._lock.held(), Uninterrupted():
+            for name, tensor in checked.items():
+                stack = arrangements[name].from_file(tensor, band)
+                for number, weight in enumerate(matched[name].variables):
+                    cell = cell_of(weight)
+                    cell.write(stack.part(number, cell.shape).astype(weight.dtype))
+    return unmatched
+
+
+def _rehearse(tensor: LazyArray, weights: Sequence[Variable]) -> None:
+    """Read and convert a tensor, but keep nothing: whatever can fail then fails before a change."""
+    for format in {cell_of(weight).format for weight in weights}:
+        for _, piece in tensor.astype(format.dtype).pieces(format.block):
+            format.encode(piece)
+
+
+def _warn(path: str, nothing_matched: bool, integers: Sequence[str]) -> None:
+    if nothing_matched:
+        warnings.warn(f"no name in {path} is a weight's, so nothing was loaded", stacklevel=3)
     if integers:
         more = f" and {len(integers) - 3} more" if len(integers) > 3 else ""
         warnings.warn(
             f"{path} holds integers for the float weights {', '.join(integers[:3])}{more}, and "
             "they are loaded as they are. Quantised weights are wrong without their scales: "
             "dequantise them first, and save the floats",
-            stacklevel=2,
+            stacklevel=3,
         )
-    with graph._lock.held():
-        for variable, array in arrays.items():
-            cell_of(variable).write(array)
-    return unmatched
 
 
 def _check_arguments(graph: Graph, layout: Layout, flattened: Flattened | None) -> None:

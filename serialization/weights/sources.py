@@ -5,10 +5,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import FormatError
-from sdgraph.base.shapes import static
-from sdgraph.graph.cell import Cell
+from sdgraph.graph.cell import Cell, LazyArray
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.random_bits import COUNTER, RANK
@@ -16,7 +14,7 @@ from sdgraph.serialization.limits import reading
 from sdgraph.serialization.npz import open_archive
 from sdgraph.serialization.paths import PathLike, as_path
 from sdgraph.serialization.safetensors_file import TensorFile, open_tensors
-from sdgraph.serialization.sdg.files import load
+from sdgraph.serialization.sdg.files import saved_weights
 from sdgraph.serialization.weights.shards import NO_PICKLES, find_in_folder, read_index
 
 
@@ -27,7 +25,7 @@ class Tensors(Protocol):
 
     def shape(self, name: str) -> tuple[int, ...]: ...
 
-    def read(self, name: str) -> Array: ...
+    def lazy(self, name: str) -> LazyArray: ...
 
 
 class Source:
@@ -78,7 +76,7 @@ def open_source(path: PathLike) -> Iterator[Source]:
             case ".npz":
                 yield Source(files.enter_context(open_archive(path)), {})
             case ".sdg":
-                yield Source(_SavedGraph(load(path)), {})
+                yield Source(saved_weights(files.enter_context(open_tensors(path))), {})
             case _:
                 raise FormatError(
                     "weights are read from an .npz, .safetensors or .sdg file, a .json index of "
@@ -100,16 +98,5 @@ class _Shards:
     def shape(self, name: str) -> tuple[int, ...]:
         return self._shards[self._paths[name]].shape(name)
 
-    def read(self, name: str) -> Array:
-        return self._shards[self._paths[name]].read(name)
-
-
-class _SavedGraph:
-    def __init__(self, graph: Graph) -> None:
-        self.names, self._graph = [x.name for x in weights_of(graph)], graph
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return static(self._graph[name].shape)
-
-    def read(self, name: str) -> Array:
-        return cell_of(self._graph[name]).read()
+    def lazy(self, name: str) -> LazyArray:
+        return self._shards[self._paths[name]].lazy(name)

@@ -171,10 +171,45 @@ def test_a_value_whose_loading_broke_off_is_never_used(g, device):
     assert (sd.run(ends(w), device=device) == expected_ends(numbers())).all()
 
 
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("layout", ["native", "torch"])
+def test_large_weights_are_loaded_in_the_right_order(g, rng, tmp_path, order, layout):
+    x = g.placeholder("x", (1, 5, 5, 700))
+    dense = sd.layers.dense(x, 13_001, name="dense")
+    sd.layers.conv2d(x, 801, 3, name="conv")
+    sd.run(dense, {x: np.zeros(x.shape)})
+    values = {w: rng.random(w.shape, np.float32) for w in g.parameters}
+    axes = {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}
+    stored = {
+        w.name.replace("/", ".") if layout == "torch" else w.name: np.asarray(
+            value.transpose(axes[w.ndim]) if layout == "torch" else value, order=order
+        )
+        for w, value in values.items()
+    }
+    np.savez(tmp_path / "w.npz", **stored)
+    sd.load_weights(g, tmp_path / "w.npz", layout=layout)
+    assert all((w.value == value).all() for w, value in values.items())
+
+
+@pytest.mark.parametrize("fault", ["range", "damage"])
+def test_a_fault_at_the_very_end_of_a_file_changes_nothing(g, tmp_path, fault):
+    weights, path = [g.parameter(name, value=numbers()) for name in "ab"], tmp_path / "w.npz"
+    sd.run(ends(weights[0]))
+    np.savez(
+        path, a=np.ones(SIZE), b=np.append(np.ones(SIZE - 1), 1e300 if fault == "range" else 7)
+    )
+    path.write_bytes(path.read_bytes().replace(np.float64(7).tobytes(), np.float64(8).tobytes()))
+    with pytest.raises(sd.FormatError, match="'b'"):
+        sd.load_weights(g, path)
+    assert all((w.value == numbers()).all() for w in weights)
+
+
 def run_python(code, *arguments):
     command = [sys.executable, "-c", code, *map(str, arguments)]
     root = Path(__file__).parents[2]
-    done = subprocess.run(command, cwd=root, text=True, capture_output=True, timeout=300)
+    # With a cache, the driver's compiler might first be loaded while memory is being measured.
+    env = os.environ | {"MESA_SHADER_CACHE_DISABLE": "true"}
+    done = subprocess.run(command, cwd=root, env=env, text=True, capture_output=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -210,7 +245,7 @@ shape = (1024, mebibytes * 256 // count)
 def model(shape, init=None):
     g = sd.Graph()
     x = g.placeholder("x", (1, 1024))
-    g.outputs = [(x @ g.parameter(f"w{n}", shape, init=init)).sum() for n in range(count)]
+    g.outputs = [(x @ g.parameter(f"weight{n}", shape, init=init)).sum() for n in range(count)]
     return g
 
 def run(g):
@@ -225,6 +260,7 @@ if how == "write":
     sd.save(g := model(shape), f"{folder}/g.sdg")
     sd.save_weights(g, f"{folder}/g.safetensors")
     sd.save_weights(g, f"{folder}/g.npz")
+    sd.save_weights(g, f"{folder}/torch.safetensors", layout="torch")
     sys.exit()
 run(model((1024, 8))), sd.save, sd.load
 given = np.ones(shape, np.float32) if how == "assign" else None
@@ -232,8 +268,8 @@ before = memory("VmRSS")
 pathlib.Path("/proc/self/clear_refs").write_text("5")
 g = sd.load(f"{folder}/g.sdg") if how == "load" else model(shape, sd.init.truncated_normal())
 for _ in ("on the host", "on the device"):
-    if how.startswith("."):
-        sd.load_weights(g, f"{folder}/g{how}")
+    if "." in how:
+        sd.load_weights(g, f"{folder}/{how}", layout="torch" if "torch" in how else "native")
     for w in g.parameters if how == "assign" else ():
         w.value = given
     run(g)
@@ -242,7 +278,7 @@ print((memory("VmRSS") - before) / mebibytes, (memory("VmHWM") - before) / mebib
 MEBIBYTES = 512 if os.environ.get("SDGRAPH_TEST_ALL") == "1" else 192
 
 
-@pytest.fixture(scope="module", params=[2, 96])
+@pytest.fixture(scope="module", params=[2, 48])
 def saved(request, tmp_path_factory):
     """A number of matrices, and a folder with a model that has as many, in each kind of file."""
     count, folder = request.param, tmp_path_factory.mktemp("weights")
@@ -253,7 +289,9 @@ def saved(request, tmp_path_factory):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the process's memory is read from /proc")
-@pytest.mark.parametrize("how", ["initialise", "assign", "load"])
+@pytest.mark.parametrize(
+    "how", ["initialise", "assign", "load", "g.safetensors", "g.npz", "g.sdg", "torch.safetensors"]
+)
 def test_the_process_holds_one_copy_and_a_quarter_more_at_peak(saved, how):
     count, folder = saved
     held, peak = map(float, run_python(MEASURE, how, count, MEBIBYTES, folder).split())

@@ -18,9 +18,9 @@ def status_of(graph: Graph, gpu: Gpu) -> Status:
 
     Each graph has its own, so a failure in one neither stops another's updates nor is raised there.
     """
-    if (Status, gpu) not in graph.attachments:
-        graph.attachments[Status, gpu] = Status(gpu)
-    status: Status = graph.attachments[Status, gpu]
+    if gpu not in graph._statuses:
+        graph._statuses[gpu] = Status(gpu)
+    status: Status = graph._statuses[gpu]
     return status
 
 
