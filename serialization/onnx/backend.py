@@ -16,9 +16,9 @@ from sdgraph.base.dtypes import Array, to_array
 from sdgraph.base.errors import DeviceError, DTypeError, FeedError, FormatError, UnsupportedError
 from sdgraph.runtime.devices import Device, as_device
 from sdgraph.runtime.executor import Executor
+from sdgraph.serialization.onnx.file_reader import read_model
 from sdgraph.serialization.onnx.importer import declared_type, fed_inputs, import_model
-from sdgraph.serialization.onnx.reading import read_model
-from sdgraph.serialization.onnx.survey import survey
+from sdgraph.serialization.onnx.support_check import survey
 from sdgraph.serialization.onnx.values import NotKnownError
 
 #: The imports of one model that are kept, for different values of its fixed inputs.

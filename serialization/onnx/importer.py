@@ -16,10 +16,10 @@ from sdgraph.graph.registry import suggest
 from sdgraph.graph.variable import Variable
 from sdgraph.serialization.npz import Member
 from sdgraph.serialization.onnx import converters  # noqa: F401  (it fills the table)
-from sdgraph.serialization.onnx.reading import MAX_RANK, as_text, element_dtype, read_model
+from sdgraph.serialization.onnx.file_reader import MAX_RANK, as_text, element_dtype, read_model
 from sdgraph.serialization.onnx.schemas import read_opsets
 from sdgraph.serialization.onnx.scope import Import, Scope, graph_outputs
-from sdgraph.serialization.onnx.survey import local_functions, survey
+from sdgraph.serialization.onnx.support_check import local_functions, survey
 from sdgraph.serialization.onnx.values import (
     NotKnownError,
     Value,

@@ -21,10 +21,19 @@ from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import FormatError, LimitError, UnsupportedError
 from sdgraph.graph.graph import Graph
 from sdgraph.serialization.onnx import schemas
+from sdgraph.serialization.onnx.converter_table import Converter, DeclinedError
+from sdgraph.serialization.onnx.file_reader import (
+    MAX_RANK,
+    as_text,
+    read_sparse_tensor,
+    read_tensor,
+)
 from sdgraph.serialization.onnx.folding import fold
-from sdgraph.serialization.onnx.reading import MAX_RANK, as_text, read_sparse_tensor, read_tensor
-from sdgraph.serialization.onnx.survey import FunctionKey, function_key, require_within_limits
-from sdgraph.serialization.onnx.table import Converter, DeclinedError
+from sdgraph.serialization.onnx.support_check import (
+    FunctionKey,
+    function_key,
+    require_within_limits,
+)
 from sdgraph.serialization.onnx.values import Origin, Value
 
 Values = Sequence[Value | None]

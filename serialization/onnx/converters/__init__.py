@@ -6,8 +6,10 @@ An op that has no converter here is imported through the standard's function bod
 from sdgraph.serialization.onnx.converters import (  # noqa: F401
     attention,
     control,
+    conv_pool,
     creation,
     elementwise,
+    fourier,
     indexing,
     layout,
     normalization,
@@ -17,6 +19,4 @@ from sdgraph.serialization.onnx.converters import (  # noqa: F401
     reductions,
     resampling,
     sequences,
-    spectra,
-    windows,
 )

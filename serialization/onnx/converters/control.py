@@ -11,7 +11,7 @@ from sdgraph.base.errors import FormatError, ShapeError, UnsupportedError
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.ops import control
-from sdgraph.serialization.onnx.table import converts
+from sdgraph.serialization.onnx.converter_table import converts
 from sdgraph.serialization.onnx.values import UNBOUNDED, NotKnownError, Value
 
 Body = Callable[..., list[Value]]

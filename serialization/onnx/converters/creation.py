@@ -14,8 +14,8 @@ from sdgraph.graph.graph import Graph
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.ops import random
-from sdgraph.serialization.onnx.reading import element_dtype
-from sdgraph.serialization.onnx.table import OneSize, SizeList, converts
+from sdgraph.serialization.onnx.converter_table import OneSize, SizeList, converts
+from sdgraph.serialization.onnx.file_reader import element_dtype
 from sdgraph.serialization.onnx.values import Value, require_number, require_supported
 
 

@@ -10,8 +10,8 @@ from sdgraph.base.dtypes import DTYPES, promote
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.ops import nn
-from sdgraph.serialization.onnx.reading import element_dtype
-from sdgraph.serialization.onnx.table import converts, option
+from sdgraph.serialization.onnx.converter_table import converts, option
+from sdgraph.serialization.onnx.file_reader import element_dtype
 from sdgraph.serialization.onnx.values import Value, require_supported
 
 _SAME_NAME = (

@@ -11,7 +11,7 @@ from sdgraph.base.shapes import Shape, as_axis
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.layout.slicing import slice_axis
-from sdgraph.serialization.onnx.table import FIRST, Ints, OneSize, converts, option
+from sdgraph.serialization.onnx.converter_table import FIRST, Ints, OneSize, converts, option
 from sdgraph.serialization.onnx.values import Value
 
 _UPDATES = {"none": "set", "add": "add", "max": "max", "min": "min"}

@@ -10,7 +10,7 @@ from sdgraph.base.errors import FormatError
 from sdgraph.base.shapes import as_axes, as_axis, broadcast_shapes, size_of
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.layout.slicing import slice_axis
-from sdgraph.serialization.onnx.table import FIRST, Ints, SizeList, converts, option
+from sdgraph.serialization.onnx.converter_table import FIRST, Ints, SizeList, converts, option
 from sdgraph.serialization.onnx.values import UNBOUNDED, Value, require_number
 
 _PAD_MODES: dict[str, Any] = {mode: mode for mode in ("edge", "reflect", "wrap")}

@@ -7,9 +7,9 @@ from sdgraph.base.shapes import as_axis
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.ops import nn
+from sdgraph.serialization.onnx.converter_table import converts
 from sdgraph.serialization.onnx.converters.reductions import lp_norm, over_rows
-from sdgraph.serialization.onnx.reading import element_dtype
-from sdgraph.serialization.onnx.table import converts
+from sdgraph.serialization.onnx.file_reader import element_dtype
 from sdgraph.serialization.onnx.values import Value, require_supported
 
 

@@ -3,8 +3,8 @@
 from sdgraph import ops
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
+from sdgraph.serialization.onnx.converter_table import converts
 from sdgraph.serialization.onnx.converters.attention import spelled_out_attention
-from sdgraph.serialization.onnx.table import converts
 from sdgraph.serialization.onnx.values import Value
 
 

@@ -6,8 +6,8 @@ from sdgraph.base.errors import UnsupportedError
 from sdgraph.base.shapes import as_axis
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
-from sdgraph.serialization.onnx.reading import element_dtype
-from sdgraph.serialization.onnx.table import converts
+from sdgraph.serialization.onnx.converter_table import converts
+from sdgraph.serialization.onnx.file_reader import element_dtype
 from sdgraph.serialization.onnx.values import Value, holding_dtype, require_supported
 
 _RANGES = {

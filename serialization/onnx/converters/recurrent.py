@@ -8,8 +8,8 @@ from sdgraph import ops
 from sdgraph.base.errors import FormatError
 from sdgraph.graph.variable import Variable
 from sdgraph.ops import control, nn
+from sdgraph.serialization.onnx.converter_table import converts, option
 from sdgraph.serialization.onnx.converters.layout import split_axis
-from sdgraph.serialization.onnx.table import converts, option
 
 Activation = Callable[[Variable], Variable]
 States = tuple[Variable, ...]

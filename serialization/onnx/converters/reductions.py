@@ -9,8 +9,8 @@ from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.layout.slicing import slice_axis
 from sdgraph.ops.reductions.basic import Extreme, Infimum, Supremum, reduce_config
+from sdgraph.serialization.onnx.converter_table import Int, Ints, converts
 from sdgraph.serialization.onnx.converters.elementwise import divide
-from sdgraph.serialization.onnx.table import Int, Ints, converts
 
 Axes = tuple[int, ...]
 

@@ -6,8 +6,8 @@ from sdgraph.base.errors import FormatError, UnsupportedError
 from sdgraph.base.shapes import as_axis
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
+from sdgraph.serialization.onnx.converter_table import Int, converts
 from sdgraph.serialization.onnx.converters.layout import split_axis
-from sdgraph.serialization.onnx.table import Int, converts
 from sdgraph.serialization.onnx.values import MAX_KNOWN_SIZE, Value, ValueList, require_number
 
 

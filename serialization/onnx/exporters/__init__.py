@@ -6,9 +6,9 @@ An op that has no exporter here leaves through its expansion, if it has one.
 from sdgraph.serialization.onnx.exporters import (  # noqa: F401
     bits,
     control,
+    conv_pool,
     elementwise,
     layers,
     layout,
     reductions,
-    windows,
 )

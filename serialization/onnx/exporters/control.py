@@ -9,7 +9,7 @@ from sdgraph.graph.op import Op, Variables
 from sdgraph.graph.operands import literal_of
 from sdgraph.serialization.onnx.exporters.layout import flipped
 from sdgraph.serialization.onnx.exporters.table import Call, exports, write_program
-from sdgraph.serialization.onnx.writer import Tensor
+from sdgraph.serialization.onnx.graph_writer import Tensor
 
 
 class Branch(Op):

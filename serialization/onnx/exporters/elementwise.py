@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from sdgraph.base.dtypes import bool_, float64, int32, int64
-from sdgraph.serialization.onnx.exporters.idioms import checked, is_nan, number, where, wide
+from sdgraph.serialization.onnx.exporters.helpers import checked, is_nan, number, where, wide
 from sdgraph.serialization.onnx.exporters.table import Call, exports
-from sdgraph.serialization.onnx.writer import Tensor
+from sdgraph.serialization.onnx.graph_writer import Tensor
 
 _SAME_NAME = """
     Abs Acos Acosh Add Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Reciprocal Relu Sigmoid Sin

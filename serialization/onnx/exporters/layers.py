@@ -12,7 +12,7 @@ from sdgraph.graph.operands import literal_of
 from sdgraph.graph.variable import Variable
 from sdgraph.ops import nn
 from sdgraph.serialization.onnx.exporters.table import Call, exports, rewrites
-from sdgraph.serialization.onnx.writer import Tensor
+from sdgraph.serialization.onnx.graph_writer import Tensor
 
 
 def is_ordinary(op: Op, x: Variable, *others: Variable) -> bool:

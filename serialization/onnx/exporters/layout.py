@@ -3,7 +3,7 @@
 from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import int32, int64
 from sdgraph.base.shapes import Shape
-from sdgraph.serialization.onnx.exporters.idioms import (
+from sdgraph.serialization.onnx.exporters.helpers import (
     column,
     gather_or_fill,
     keeping_nan,
@@ -12,7 +12,7 @@ from sdgraph.serialization.onnx.exporters.idioms import (
     wide,
 )
 from sdgraph.serialization.onnx.exporters.table import Call, exports
-from sdgraph.serialization.onnx.writer import Tensor
+from sdgraph.serialization.onnx.graph_writer import Tensor
 
 #: Where a slice ends that runs backward through the first element.
 _BEFORE_FIRST = -(1 << 63)

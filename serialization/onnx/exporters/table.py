@@ -12,7 +12,7 @@ from sdgraph.base.shapes import Shape
 from sdgraph.compiler.program import Program
 from sdgraph.graph.op import OPS, Op, Variables
 from sdgraph.graph.variable import Node, Variable
-from sdgraph.serialization.onnx.writer import Tensor, Writer
+from sdgraph.serialization.onnx.graph_writer import Tensor, Writer
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

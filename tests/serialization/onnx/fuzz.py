@@ -15,7 +15,7 @@ from google.protobuf.descriptor import FieldDescriptor
 
 import sdgraph as sd
 from benchmarks.onnx_score import is_scored, node_tests
-from sdgraph.serialization.onnx.table import CONVERTERS
+from sdgraph.serialization.onnx.converter_table import CONVERTERS
 from tests.ops.record import Built, all_records
 from tests.serialization.fuzz import main, mutate_bytes
 

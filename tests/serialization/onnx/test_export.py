@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import sdgraph as sd
-from sdgraph.serialization.onnx import writing
+from sdgraph.serialization.onnx import file_writer
 from tests.serialization.onnx.exports import exported, image_model, op_types
 from tests.serialization.onnx.models import assert_same, floats
 
@@ -158,7 +158,7 @@ def test_ops_that_are_only_wgsl_are_all_named_and_the_old_file_stays(g, tmp_path
 @pytest.fixture
 def large(g, monkeypatch):
     """An output whose weights are above protobuf's limit, which is lowered for the purpose."""
-    monkeypatch.setattr(writing, "MAX_PROTOBUF_BYTES", 10_000)
+    monkeypatch.setattr(file_writer, "MAX_PROTOBUF_BYTES", 10_000)
     return sd.layers.dense(sd.layers.dense(g.placeholder("x", ("n", 50)), 60), 9)
 
 

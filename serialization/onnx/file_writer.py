@@ -10,8 +10,8 @@ from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from sdgraph.base.dtypes import Array
 from sdgraph.base.shapes import Shape
-from sdgraph.serialization.onnx.reading import MAX_PROTOBUF_BYTES
-from sdgraph.serialization.onnx.writer import Body, Tensor, Writer, element_type
+from sdgraph.serialization.onnx.file_reader import MAX_PROTOBUF_BYTES
+from sdgraph.serialization.onnx.graph_writer import Body, Tensor, Writer, element_type
 from sdgraph.serialization.paths import replacing
 
 #: The first to have `Gelu`.

@@ -14,9 +14,9 @@ from sdgraph.graph.variable import Variable
 from sdgraph.ops import nn
 from sdgraph.ops.nn.conv.conv_windows import place_window
 from sdgraph.ops.nn.pool.pooling import MaxPool
+from sdgraph.serialization.onnx.converter_table import Ints, SizeList, converts, option
 from sdgraph.serialization.onnx.converters.layout import pad
 from sdgraph.serialization.onnx.converters.reductions import lp_norm
-from sdgraph.serialization.onnx.table import Ints, SizeList, converts, option
 from sdgraph.serialization.onnx.values import require_number
 
 PerAxis = Sequence[int] | None

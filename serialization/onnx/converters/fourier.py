@@ -10,7 +10,7 @@ from sdgraph.base.errors import FormatError, UnsupportedError
 from sdgraph.base.shapes import as_axis
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
-from sdgraph.serialization.onnx.table import Int, OneSize, converts
+from sdgraph.serialization.onnx.converter_table import Int, OneSize, converts
 
 
 @converts("DFT")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import accumulator, bool_, int32, int64, uint8
 from sdgraph.base.shapes import Shape
-from sdgraph.serialization.onnx.writer import Tensor, Term
+from sdgraph.serialization.onnx.graph_writer import Tensor, Term
 
 
 def number(x: Tensor) -> Tensor:
