@@ -74,7 +74,7 @@ class PreparedModel(base.BackendRep):
         return Executor(graph.outputs, device=self.device)
 
     def _fix_more(self, error: NotKnownError) -> None:
-        """Fix what the import asked for, or give up if that has been done."""
+        """Treat the inputs or shapes that the import needed as constants, or raise if they are."""
         if error.inputs - self.fixed_inputs:
             self.fixed_inputs |= error.inputs
         elif error.symbols and not self._fixed_shapes:

@@ -61,7 +61,7 @@ def export_model(outputs: Any, path: PathLike) -> None:
 
 
 def _by_name(outputs: Any) -> dict[str, Variable]:
-    """A variable that is listed twice gets a second name, so that the outputs keep their places."""
+    """The outputs by name, in order. A variable that is listed twice gets a second name."""
     variables = Structure(outputs, "outputs").variables
     if not variables:
         raise GraphError("there must be at least one output")
@@ -80,7 +80,7 @@ def _by_name(outputs: Any) -> dict[str, Variable]:
 
 
 class _Export:
-    """The model's edges: what is fed, what is stored, and what is returned."""
+    """The model's inputs, initialisers and outputs."""
 
     def __init__(self, declared: Program) -> None:
         self.declared, self.writer = declared, Writer(self._size)
@@ -109,7 +109,7 @@ class _Export:
         raise UnsupportedError(f"the size {name!r} is needed, but no placeholder has it")
 
     def guarded(self, results: list[Tensor]) -> list[Tensor]:
-        """The results, in a run that fails on sizes that we refuse and ONNX might broadcast."""
+        """The results, with run-time checks of our rules on sizes, where ONNX would broadcast."""
         known = {name for x in self._leaves for name in _symbol_axes(x)}
         conditions, messages = [], []
         for (left, right, exact, message), node in self.declared.requirements:
@@ -124,7 +124,7 @@ class _Export:
         return [checked(result, condition, "; or ".join(messages)[:1000]) for result in results]
 
     def add_output(self, name: str, variable: Variable, result: Tensor) -> None:
-        """A leaf may be returned under its own name. Nothing else may have a leaf's."""
+        """Return `result` as `name`. Only a placeholder or weight itself may have its name."""
         graph = self.declared.graph
         if name in graph and graph[name] in self._leaves:
             if graph[name] is not variable:
@@ -143,6 +143,6 @@ class _Export:
 
 
 def _symbol_axes(x: Variable) -> dict[str, int]:
-    """An axis of `x` for each symbol that is all of a size."""
+    """For each size of `x` that is a bare symbol, such as `batch`, its name and its axis."""
     atoms = [size.atom if isinstance(size, Dim) else None for size in x.shape]
     return {atom.name: axis for axis, atom in enumerate(atoms) if isinstance(atom, Symbol)}

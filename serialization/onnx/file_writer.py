@@ -25,7 +25,7 @@ _ALIGNMENT = 1 << 16
 
 
 def write_model(writer: Writer, weights: Mapping[str, Array], path: Path) -> None:
-    """Neither file is replaced until both have been written."""
+    """Write the model, and any external data. Neither is replaced until both are written."""
     model, opsets = ModelProto(), [helper.make_opsetid("", OPSET)]
     model.producer_name = "sdgraph"
     model.ir_version = helper.find_min_ir_version_for(opsets)

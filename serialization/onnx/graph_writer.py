@@ -69,7 +69,7 @@ class Tensor:
         return self if dtype == self.dtype else self.op("Cast", dtype=dtype, to=to)
 
     def reshape(self, shape: Shape) -> Tensor:
-        """Outside every loop that does not change it, since a runtime may copy."""
+        """A `Reshape`, placed outside the loops that it does not depend on, as it may copy."""
         fixed = [size for size in shape if isinstance(size, int)]
         if len(fixed) >= len(shape) - 1 and all(fixed):
             shape = tuple(size if isinstance(size, int) else -1 for size in shape)
@@ -136,7 +136,7 @@ class Body:
     steps: dict[Hashable, Step] = field(default_factory=dict)
 
     def prune(self, used: set[Tensor | None]) -> None:
-        """Drop the nodes that no output needs. `used` gains all that the others read."""
+        """Drop the nodes that no output needs, and add what the rest read to `used`."""
         used.update(tensor for tensor, _ in self.outputs)
         for key, step in reversed([*self.steps.items()]):
             if used.isdisjoint(step.outputs):
@@ -195,14 +195,14 @@ class Writer:
         return tensor
 
     def output(self, tensor: Tensor, shape: Shape) -> Tensor:
-        """Make a copy of `tensor` an output of the open body, whose outputs must be its own."""
+        """Add a copy of `tensor` to the open body's outputs. ONNX forbids an outer tensor there."""
         body, copy = self._open[-1], Tensor(self, tensor.dtype, len(self._open) - 1)
         body.steps[copy] = Step("Identity", [tensor], [copy], {})
         body.outputs.append((copy, shape))
         return copy
 
     def constant(self, value: Any, dtype: DTypeLike = int64) -> Tensor:
-        """A number, or a few."""
+        """A `Constant` node for a number or a small array."""
         with np.errstate(over="ignore"), self.at_depth(0):
             array = np.asarray(value, dtype)
             return self.add("Constant", [], [array.dtype], value=array)[0]

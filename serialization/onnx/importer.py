@@ -138,7 +138,7 @@ def _given(name: str, data: ArrayLike, declared: DeclaredShape | None, dtype: DT
 
 
 def _require_fit(name: str, declared: DeclaredShape | None, given: Sequence[object]) -> None:
-    """A number may become a symbolic dim, since many models work at sizes that they do not list."""
+    """Check a given shape's rank only, since many models work at sizes that they do not declare."""
     if declared is not None and len(declared) != len(given):
         raise ConfigError(f"the input {name!r} has the shape {tuple(declared)}, got {tuple(given)}")
 
@@ -186,7 +186,7 @@ def _record_axis_roles(weights: list[Weight], source: GraphProto) -> None:
 
 
 def _is_trainable(weight: Weight) -> bool:
-    """Exporters also store exponents, epsilons and masks of infinities as initialisers."""
+    """Whether it is a real weight, and not an exponent, an epsilon or a mask of infinities."""
     assert weight.variable.cell is not None
     array: Array = weight.variable.cell.read()
     return not weight.fixed and array.ndim > 0 and bool(np.isfinite(array).all())

@@ -137,7 +137,7 @@ class Value:
         return self._variable
 
     def fix(self) -> None:
-        """Keep the weights that it follows from out of training."""
+        """Mark the weights that this value was computed from as not trainable."""
         for weight in self.weights:
             weight.fixed = True
 

@@ -76,7 +76,7 @@ def _attention(scope: str, weights: Mapping[str, Variable]) -> Iterator[tuple[st
 
 
 def _stacked(variables: list[Variable]) -> Entry:
-    """One after another, each with its heads one after another."""
+    """The variables concatenated into one tensor, with their heads merged into the first axis."""
     heads, rows, *columns = static(variables[0].shape)
     shape = (len(variables) * heads * rows, *columns)
     return Entry(tuple(variables), Arrangement(shape, tuple(range(len(shape))), shape))

@@ -47,7 +47,7 @@ class Status:
         return self.failures[number]()
 
     def inherit(self, commands: Commands, checks: Iterable[Watched]) -> None:
-        """Add what sets the word if one of `checks` has failed, so that it stops updates too."""
+        """Copy the failure of any of `checks` into this word, so that it stops our updates too."""
         for verdict in (each for each in checks if isinstance(each, Verdict)):
             if verdict.status is self and verdict.clearings == self.clearings:
                 continue  # the word still holds all that this copy of it does
@@ -80,7 +80,7 @@ class Verdict:
 
 
 def merged(*groups: Iterable[Watched]) -> frozenset[Watched]:
-    """All that is in the groups, less the verdicts that add nothing, so that a chain stays short.
+    """The union of the groups, without redundant verdicts, so that a chain of runs keeps few.
 
     Between two clearings a word never returns to 0, so the last verdict speaks for the others.
     """

@@ -63,7 +63,7 @@ def _heads(x: Variable, count: int) -> Variable:
 
 
 def _padded(mask: Variable, q: Variable, keys: Size) -> Variable:
-    """A mask may stop short of the last keys, which are then hidden."""
+    """The mask, padded to the number of keys. The keys that it did not cover are hidden."""
     mask = mask if mask.dtype == bool_ else ops.astype(mask, q.dtype)
     if mask.shape[-1] == keys:
         return mask
@@ -72,7 +72,7 @@ def _padded(mask: Variable, q: Variable, keys: Size) -> Variable:
 
 
 def _combined(first: Variable | None, second: Variable) -> Variable:
-    """One mask that does what both do."""
+    """Two masks as one. Each may be bool, which keeps, or float, which is added."""
     if first is None:
         return second
     if first.dtype == second.dtype:
@@ -120,7 +120,7 @@ def spelled_out_attention(weights: Value, v: Variable) -> Variable | None:
 
 
 def _unscaled(q: Value, keys: Value) -> tuple[Variable, Variable, float]:
-    """PyTorch's exporters multiply both operands by the root of the scale, which is no weight."""
+    """`q`, `keys` and the scale, whose root PyTorch's exporters multiply into both operands."""
     match _inputs(q, "Mul"), _inputs(keys, "Mul"):
         case [plain_q, root], [plain_keys, other] if (
             root.known is not None and root.known.size == 1
@@ -132,7 +132,7 @@ def _unscaled(q: Value, keys: Value) -> tuple[Variable, Variable, float]:
 
 
 def _match(scores: Value, masks_left: int) -> _Scores | None:
-    """Take `scores` apart. No step on the way from the product may change its shape."""
+    """The product, scale and masks that make up `scores`, if no step changes its shape."""
     if operands := _inputs(scores, "MatMul"):
         return _Scores(operands[0], operands[1])
     factors, quotient = _inputs(scores, "Mul"), _inputs(scores, "Div")
@@ -162,6 +162,6 @@ def _inputs(value: Value, op: str) -> list[Value]:
 
 
 def _is(value: Value, number: float) -> bool:
-    """Whether `value` is known to be this one number. If so, it will stay that."""
+    """Whether `value` is a known constant equal to `number`. If so, it is kept from training."""
     known = value.known
     return known is not None and known.size == 1 and known.item() == number == value.number()

@@ -92,7 +92,7 @@ def _device_loop(
 
 
 def _known_count(count: Value | None) -> Size | None:
-    """The most steps, if they are known and are meant as a limit."""
+    """A loop's trip count, or None if it is unknown, or so large that it means no limit."""
     if count is None or count.known is None or (count.is_constant and count.number() >= UNBOUNDED):
         return None
     return dims.maximum(count.element(), 0)

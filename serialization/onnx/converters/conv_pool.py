@@ -59,7 +59,7 @@ def _window(
 
 
 def _filters(w: Variable) -> Variable:
-    """ONNX's weights have their two channel axes first, and in the other order than ours."""
+    """ONNX's `(a, b, *kernel)` weights in our order, `(*kernel, b, a)`."""
     return ops.moveaxis(w, (0, 1), (-1, -2))
 
 
@@ -95,7 +95,7 @@ def transposed_convolution(
     pads: PerAxis,
     strides: PerAxis,
 ) -> Variable:
-    """The whole result, with its edges then cut off or filled out."""
+    """Padding that our op cannot express is done afterwards, by cropping or padding its result."""
     rank = x.ndim - 2
     window = _window(x, tuple(kernel_shape or w.shape[2:]), strides, dilations, None, "VALID")
     extra, stride = _per_axis(output_padding, rank, 0), window["stride"]

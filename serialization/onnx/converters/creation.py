@@ -61,7 +61,7 @@ def constant_of_shape(shape: SizeList, *, graph: Graph, value: Array | None) -> 
 
 @converts("Range")
 def range_of(start: Value, limit: Value, delta: Value, *, stash_type: int) -> Variable:
-    """Only the length must be known, but it follows from all three."""
+    """All three inputs must be known at import, since they decide the result's length."""
     first, last, step = start.element(), limit.element(), delta.number()
     if isinstance(first, Dim) or isinstance(last, Dim):
         whole = all(isinstance(x, Dim) or float(x).is_integer() for x in (first, last, step))

@@ -115,7 +115,7 @@ def clip(x: Variable, min: Variable | None = None, max: Variable | None = None) 
 
 
 def _bounds(x: Variable, *bounds: Any) -> list[Any]:
-    """Old opsets give floats, whose defaults are beyond float16."""
+    """A clip's bounds, made infinite where they overflow float16, as old opsets' defaults do."""
     beyond = x.dtype.itemsize == 2
     return [
         math.copysign(math.inf, bound)

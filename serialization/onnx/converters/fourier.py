@@ -46,7 +46,7 @@ def _transform(signal: Variable, count: Size, length: Size, sign: int) -> Variab
 
 
 def _table(signal: Variable, count: Size, length: Size) -> tuple[Variable, Variable]:
-    """Whole turns are removed in integers, so that the angles stay small, and real stays real."""
+    """The cosines and sines of the DFT matrix. Angles are reduced in integers, for accuracy."""
     rows, columns = (
         ops.arange(n, dtype=int64, graph=signal.graph) for n in (signal.shape[-1], count)
     )

@@ -137,7 +137,7 @@ def strided_slice(
 
 
 def _within_reach(bound: Size, size: Size) -> Size:
-    """Exporters write the greatest int64 for "to the end"."""
+    """A slice's bound, with the huge integer that exporters write for "to the end" replaced."""
     if isinstance(bound, Dim) or abs(bound) < UNBOUNDED:
         return bound
     return size if bound > 0 else -size - 1

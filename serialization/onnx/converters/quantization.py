@@ -18,7 +18,7 @@ _RANGES = {
 
 
 def _spread(parameter: Value, x: Value, axis: int, block_size: int) -> Variable:
-    """A scale or a zero point, for the whole of `x`, for one axis, or for blocks along one."""
+    """A per-tensor, per-axis or per-block scale or zero point, shaped to broadcast with `x`."""
     parameter.fix()
     values = parameter.widened()
     if values.size == 1:

@@ -52,7 +52,7 @@ class _Cell:
         )
 
     def recur(self, h: Variable, first: int, count: int) -> Variable:
-        """The state's share of `count` gates."""
+        """`h @ weights + bias` for `count` gates, starting at the gate `first`."""
         columns = slice(first * h.shape[1], (first + count) * h.shape[1])
         product = h @ self.weights[:, columns]
         return product if self.bias is None else product + self.bias[columns]
@@ -63,7 +63,7 @@ def _gates(x: Variable, count: int) -> list[Variable]:
 
 
 def _activations(names: Sequence[str], *given: Sequence[float] | None) -> Iterator[Activation]:
-    """Only a function that takes an alpha or a beta uses one up."""
+    """The named functions. The lists of alphas and betas skip those that take none."""
     numbers = [iter(values or ()) for values in given]
     for name in names:
         function, defaults = option(_ACTIVATIONS, name.lower())
@@ -113,8 +113,8 @@ def _layer(
             kept = tuple(ops.where(now[1], *pair) for pair in zip(new, states, strict=True))
             return kept, ops.where(now[1], new[0], 0)
 
-        shares = nn.linear(x, w[n].T, input_bias)
-        steps = (shares,) if lengths is None else (shares, times < lengths[:, None])
+        projected = nn.linear(x, w[n].T, input_bias)
+        steps = (projected,) if lengths is None else (projected, times < lengths[:, None])
         given = (zeros if s is None else s[:, n] if layout else s[n] for s in initial)
         start = tuple(ops.broadcast_to(state, zeros.shape) for state in given)
         last, outputs = control.scan(body, start, steps, reverse=reverses[n])
@@ -126,7 +126,7 @@ def _layer(
 
 
 @converts("RNN", folds=False)
-def plain(
+def rnn(
     x: Variable,
     w: Variable,
     r: Variable,
@@ -135,14 +135,14 @@ def plain(
     h: Variable | None,
     **attributes: Any,
 ) -> list[Variable]:
-    def step(cell: _Cell, share: Variable, states: States) -> States:
-        return (cell.gate(0, share + cell.recur(states[0], 0, 1)),)
+    def step(cell: _Cell, from_input: Variable, states: States) -> States:
+        return (cell.gate(0, from_input + cell.recur(states[0], 0, 1)),)
 
     return _layer(step, ["tanh"], x, w, r, b, lengths, [h], **attributes)
 
 
 @converts("GRU", folds=False)
-def gated(
+def gru(
     x: Variable,
     w: Variable,
     r: Variable,
@@ -153,8 +153,8 @@ def gated(
     linear_before_reset: int,
     **attributes: Any,
 ) -> list[Variable]:
-    def step(cell: _Cell, share: Variable, states: States) -> States:
-        (old,), inputs, count = states, _gates(share, 3), 3 if linear_before_reset else 2
+    def step(cell: _Cell, from_input: Variable, states: States) -> States:
+        (old,), inputs, count = states, _gates(from_input, 3), 3 if linear_before_reset else 2
         recurrent = _gates(cell.recur(old, 0, count), count)
         update, reset = (cell.gate(0, inputs[n] + recurrent[n]) for n in (0, 1))
         memory = reset * recurrent[2] if linear_before_reset else cell.recur(reset * old, 2, 1)
@@ -164,7 +164,7 @@ def gated(
 
 
 @converts("LSTM", folds=False)
-def long_short_term(
+def lstm(
     x: Variable,
     w: Variable,
     r: Variable,
@@ -177,17 +177,17 @@ def long_short_term(
     input_forget: int,
     **attributes: Any,
 ) -> list[Variable]:
-    def step(cell: _Cell, share: Variable, states: States) -> States:
-        gates = _gates(share + cell.recur(states[0], 0, 4), 4)  # input, output, forget and cell
+    def step(cell: _Cell, from_input: Variable, states: States) -> States:
+        gates = _gates(from_input + cell.recur(states[0], 0, 4), 4)  # input, output, forget, cell
 
-        def opening(n: int, memory: Variable) -> Variable:
+        def peephole_gate(n: int, memory: Variable) -> Variable:
             if peepholes is None:
                 return cell.gate(0, gates[n])
             return cell.gate(0, gates[n] + peepholes[cell.direction].reshape(3, -1)[n] * memory)
 
-        admitted = opening(0, states[1])
-        kept = 1 - admitted if input_forget else opening(2, states[1])
+        admitted = peephole_gate(0, states[1])
+        kept = 1 - admitted if input_forget else peephole_gate(2, states[1])
         memory = kept * states[1] + admitted * cell.gate(1, gates[3])
-        return opening(1, memory) * cell.activations[2](memory), memory
+        return peephole_gate(1, memory) * cell.activations[2](memory), memory
 
     return _layer(step, ["sigmoid", "tanh", "tanh"], x, w, r, b, lengths, [h, c], **attributes)

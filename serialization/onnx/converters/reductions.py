@@ -27,7 +27,7 @@ def _mean(x: Variable, axes: Axes, keepdims: bool) -> Variable:
 
 
 def _extreme(op: type[Extreme]) -> Callable[..., Variable]:
-    """Over no elements, ONNX gives the dtype's other extreme, and so do these ops."""
+    """A maximum or minimum that gives its identity element for an empty input, as ONNX's does."""
     return lambda x, axes, keepdims: op(reduce_config(x, axes, keepdims)).single(x)
 
 

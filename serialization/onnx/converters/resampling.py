@@ -90,7 +90,7 @@ def _linear(distance: Variable) -> Variable:
 
 
 def _kernel(mode: str, cubic_a: float) -> tuple[Callable[[Variable], Variable] | None, int]:
-    """A neighbour's weight by its distance, and how far that reaches."""
+    """The interpolation kernel, as a function of distance, and its radius."""
     return option(
         {"nearest": (None, 0), "linear": (_linear, 1), "cubic": (_cubic(cubic_a), 2)}, mode
     )
@@ -250,7 +250,7 @@ def grid_sample(
 
 
 def _both_sides(source: Variable) -> Variable:
-    """Linear weights, written so that a point on a pixel has the slope to its right."""
+    """The linear weights of two neighbours. On a pixel, the gradient is the slope to its right."""
     fraction = source - ops.floor(source)
     return ops.concat([1 - fraction, fraction], axis=-1)
 

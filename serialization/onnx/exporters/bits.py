@@ -53,7 +53,7 @@ def integer_power(call: Call, base: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _binade(size: Tensor, info: "np.finfo[Any]") -> tuple[Tensor, Tensor]:
-    """The last normal power of two up to `size`, or else the first, and its place among them.
+    """`size` rounded down to a normal power of two, and that power's index from the least.
 
     Our opset cannot reinterpret bits. The logarithm comes near, and a table settles it.
     """

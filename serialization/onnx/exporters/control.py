@@ -62,7 +62,7 @@ def loop(call: Call, *inputs: Tensor) -> Sequence[Tensor]:
 
 
 def _stacked(call: Call, rows: Tensor, shape: Shape) -> Tensor:
-    """ONNX stacks the rows of the steps taken, in their order. With none, it may lose the shape."""
+    """A loop's stacked output, with the shape, the order and the zero padding that ours has."""
     op, writer = call.op, call.writer
     if op.flag is not None:  # the steps that were not taken leave zeros
         rows = rows.op("Reshape", writer.constant([-1]))

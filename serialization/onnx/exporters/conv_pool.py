@@ -177,14 +177,14 @@ def average_pool(call: Call, x: Tensor) -> Tensor:
     return _in_format(config, mean / share.maximum(1 / math.prod(config.kernel)))
 
 
-def _fills_its_frame(op: Any, x: Variable) -> bool:
-    """Whether it is linear, and the sizes alone give the scale. A fractional factor may not."""
+def _suits_resize(op: Any, x: Variable) -> bool:
+    """Whether ONNX's `Resize` gives the same: the mode is linear, and any scale factor is whole."""
     factors = np.ravel(op.config.scale_factor or 1)
     whole = all(float(factor).is_integer() for factor in factors)
     return is_ordinary(op, x) and "linear" in op.config.mode and whole
 
 
-@exports("interpolate", when=_fills_its_frame)
+@exports("interpolate", when=_suits_resize)
 def interpolate(call: Call, x: Tensor) -> Tensor:
     rank, writer = len(call.shape) - 2, call.writer
     mode = "align_corners" if call.config.align_corners else "half_pixel"

@@ -37,7 +37,7 @@ _SATURATED = 1000.0
 
 
 def formula(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Enter a function of tensors, worked out in at least 32 bits, for the op of its name."""
+    """Register a function of tensors as the exporter of the op of its name, in 32 bits or more."""
     exports(function.__name__)(lambda call, *inputs: function(*map(wide, inputs)))
     return function
 
@@ -137,7 +137,7 @@ def trunc(x: Tensor) -> Tensor:
 
 
 def _divisor(b: Tensor) -> Tensor:
-    """An integer that can be divided by: 0 traps, and so does -1 under the least integer."""
+    """`b` with 1 in place of 0 and -1, since integer division by those can crash a runtime."""
     return where(b.equals(0) | b.equals(-1), 1, b)
 
 

@@ -17,12 +17,12 @@ def number(x: Tensor) -> Tensor:
 
 
 def wide(x: Tensor) -> Tensor:
-    """`number`, and float16 as float32."""
+    """Bools and bytes as int32, and float16 as float32."""
     return number(x).cast(accumulator(number(x).dtype))
 
 
 def where(condition: Tensor, a: Term, b: Term) -> Tensor:
-    """One of `a` and `b` must be a tensor."""
+    """ONNX's `Where`, for any dtype. One of `a` and `b` must be a tensor."""
     model = a if isinstance(a, Tensor) else b
     assert isinstance(model, Tensor)
     first, second = number(model.like(a)), number(model.like(b))
@@ -30,7 +30,7 @@ def where(condition: Tensor, a: Term, b: Term) -> Tensor:
 
 
 def is_nan(x: Tensor) -> Tensor:
-    """For floats."""
+    """Which elements of a float tensor are NaN."""
     return x.op("IsNaN", dtype=bool_)
 
 
@@ -73,5 +73,5 @@ def gather_or_fill(
 
 
 def column(x: Tensor) -> Tensor:
-    """With a last axis of size 1."""
+    """`x` with a new last axis of size 1."""
     return x.op("Unsqueeze", x.writer.constant([-1]))

@@ -58,7 +58,7 @@ def concat(call: Call, first: Tensor, *others: Tensor) -> Tensor:
 
 
 def _spans(call: Call, small: Shape, large: Shape) -> list[tuple[int, Size, int, Size]]:
-    """The axis, start, step and count, wherever the smaller array is not all of the larger."""
+    """The axis, start, step and count of a slice, for each axis that it does not take whole."""
     spans = enumerate(zip(call.config.starts, call.config.steps, small, strict=True))
     return [(axis, *span) for axis, span in spans if span != (0, 1, large[axis])]
 

@@ -46,8 +46,8 @@ def product(call: Call, x: Tensor) -> Tensor:
 
 
 @rewrites("prod")
-def whole_product(op: Any, x: Variable) -> Variables:
-    """A loop, since runtimes may multiply integers as floats."""
+def integer_product(op: Any, x: Variable) -> Variables:
+    """A product of integers as a loop, since runtimes may multiply them as floats."""
     (shape,), (kept, reduced) = op.infer_shapes(x.shape), op.config.split(x.shape)
     rows = ops.reshape(ops.permute_dims(x, reduced + kept), (op.config.count(x.shape), *shape))
     first = x.graph.literal(1, x.dtype, shape)
@@ -55,7 +55,7 @@ def whole_product(op: Any, x: Variable) -> Variables:
 
 
 def _has_a_mean(op: Any, x: Variable) -> bool:
-    """ONNX leaves the mean of nothing undefined."""
+    """Whether ONNX's `ReduceMean` will do: `x` is float, and is sure not to be empty."""
     return x.dtype.kind == "f" and is_nonnegative(op.config.count(x.shape) - 1)
 
 
@@ -81,7 +81,7 @@ def running_sum(call: Call, x: Tensor) -> Tensor:
 
 
 def _running(step: Any, start: int, *inputs: Variable) -> Variables:
-    """ONNX has no other running total than the sum, so this is a loop over the middle axis."""
+    """A cumulative op as a loop over the middle axis, since ONNX has only `CumSum`."""
     dtype, (lines, _, columns) = inputs[0].dtype, inputs[0].shape
     rows = tuple(ops.moveaxis(ops.astype(x, accumulator(dtype)), 1, 0) for x in inputs)
     first = inputs[0].graph.literal(start, accumulator(dtype), (lines, columns))

@@ -72,7 +72,7 @@ def rewrites(*names: str) -> Callable[[_Function], _Function]:
 
 
 def has_exporter(op: Op, inputs: Variables) -> bool:
-    """Whether the op can leave as it is."""
+    """Whether the op can be exported without being expanded."""
     exporter = EXPORTERS.get(type(op))
     return exporter is not None and exporter.covers(op, *inputs)
 
