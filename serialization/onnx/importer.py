@@ -1,5 +1,6 @@
 """Turns a model into a graph that has its inputs, weights and outputs, under their own names."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -165,11 +166,12 @@ def _add_initializers(
 
 
 def _record_axis_roles(weights: list[Weight], source: GraphProto) -> None:
-    """Note what the axes of a weight are for, where an op reads it in PyTorch's own order.
+    """Note what the axes of a weight are for, where its only reader has PyTorch's order.
 
     The weight of a `MatMul` gets no roles, since an exporter may or may not have transposed it.
     """
-    by_name = {weight.variable.name: weight.variable for weight in weights}
+    reads = Counter(_read_names(source))
+    by_name = {x.variable.name: x.variable for x in weights if reads[x.variable.name] == 1}
     for node in source.node:
         names = node.input[:1] if node.op_type == "Gather" else node.input[1:2]
         for weight in (by_name[name] for name in names if name in by_name):

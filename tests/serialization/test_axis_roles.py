@@ -82,6 +82,13 @@ def test_bad_roles_are_refused_and_unknown_ones_left_out(g, tmp_path):
     assert loaded["w"]._axis_roles is None
 
 
+def test_the_importer_records_no_roles_for_a_matrix_that_is_used_both_ways(g, tmp_path):
+    y = sd.layers.dense(g.placeholder("x", ("n", 3)), 3, name="fc") @ g["fc/weight"].T
+    sd.onnx.save(y, tmp_path / "m.onnx")
+    with pytest.raises(sd.UnsupportedError, match="different ones"):
+        as_pytorch_has_it(sd.onnx.load(tmp_path / "m.onnx", trainable=True), tmp_path, "fc/weight")
+
+
 @pytest.mark.peers
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_an_imported_model_gives_its_weights_back_to_pytorch(tmp_path):
