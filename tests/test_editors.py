@@ -45,6 +45,13 @@ def step(total: sd.Variable, row: sd.Variable) -> tuple[sd.Variable, sd.Variable
 
 
 assert_type(sd.scan(step, w[0], w), tuple[sd.Variable, sd.Variable])
+assert_type(sd.scan(lambda total, row: (total + row, None), 0.0, w), tuple[sd.Variable, None])
+assert_type(sd.scan(lambda _, row: (None, sd.exp(row)), None, w), tuple[None, sd.Variable])
+assert_type(sd.while_loop(lambda v: v > 1, lambda v: v / 2, x), sd.Variable)
+assert_type(sd.while_loop(lambda v: v[1] < 3, lambda v: step(*v), (x, 0))[1], sd.Variable)
+assert_type(sd.cond(x > 0, step, step, x, w), tuple[sd.Variable, sd.Variable])
+assert_type(sd.cond(x > 0, lambda: 1.0, lambda: x), sd.Variable)
+assert_type(sd.substitute([y], {x: w}), list[sd.Variable])
 assert_type(sd.layers.conv_transpose2d(x, 4, 3, stride=2, output_padding=1), sd.Variable)
 assert_type(x.at[0].set(1.0), sd.Variable)
 assert_type(sd.losses.mse_loss(x, sd.random.normal((3,), graph=g)), sd.Variable)

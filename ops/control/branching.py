@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 from sdgraph.autodiff import is_absent, pull_through, zeros_like
 from sdgraph.base.dtypes import DType, bool_, require_dtype
@@ -13,11 +13,13 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.subgraph import Subgraph, trace_call
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.control.forms import Form, Nested, as_flag, find_graph
+from sdgraph.ops.control.forms import Form, as_flag, find_graph
 from sdgraph.ops.control.loop import add_loop
 from sdgraph.ops.elementwise.comparison import refuse_python_bool, where
 
 __all__ = ["cond"]
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -81,17 +83,13 @@ class Cond(Op):
 
 
 @overload
-def cond(
-    pred: Operand, if_true: Callable[..., Nested], if_false: Callable[..., Any], *operands: Any
-) -> Nested: ...
-@overload
-def cond(
+def cond(  # a number becomes a variable
     pred: Operand, if_true: Callable[..., float], if_false: Callable[..., Any], *operands: Any
 ) -> Variable: ...
 @overload
 def cond(
-    pred: Operand, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
-) -> Any: ...
+    pred: Operand, if_true: Callable[..., Result], if_false: Callable[..., Any], *operands: Any
+) -> Result: ...
 @builder
 def cond(
     pred: Operand, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from sdgraph.base.dims import Dim
 from sdgraph.base.dtypes import bool_, require_dtype
@@ -17,10 +17,6 @@ from sdgraph.graph.operands import as_variable, graph_of, is_scalar
 from sdgraph.graph.tape import graph_being_built
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.layout.views import expect_shape, reshape
-
-_Nested: TypeAlias = "Variable | Sequence[_Nested] | Mapping[Any, _Nested] | None"
-#: A nesting that holds only variables, so that it has the same type after `Form.pack`.
-Nested = TypeVar("Nested", bound=_Nested)
 
 
 class Form:

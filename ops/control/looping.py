@@ -1,39 +1,45 @@
 """Loops. Each is compiled once, whatever its length, and runs on the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
+import numpy as np
+
 from sdgraph.base.dims import Size
+from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import GraphError, ShapeError
 from sdgraph.base.shapes import as_size
 from sdgraph.graph.building import builder
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import Variables
 from sdgraph.graph.subgraph import trace
-from sdgraph.graph.variable import Operand
-from sdgraph.ops.control.forms import Form, Nested, as_flag, find_graph
+from sdgraph.graph.variable import Operand, Variable
+from sdgraph.ops.control.forms import Form, as_flag, find_graph
 from sdgraph.ops.control.loop import add_loop
 
 __all__ = ["scan", "while_loop"]
 
+# Numbers and arrays in `init` become variables, so the type of several values is taken from `body`.
+Single = Variable | Size | float | Array | np.generic
+Several = Sequence[Any] | Mapping[Any, Any] | None
 Carry = TypeVar("Carry")
 Result = TypeVar("Result")
 
 
 @overload
 def scan(
-    body: Callable[[Nested, Any], tuple[Any, Result]],
-    init: Nested,
+    body: Callable[[Variable, Any], tuple[Operand, Result]],
+    init: Single,
     xs: Any,
     *,
     reverse: bool = False,
     length: Size | None = None,
     graph: Graph | None = None,
-) -> tuple[Nested, Result]: ...
+) -> tuple[Variable, Result]: ...
 @overload
-def scan(  # numbers and arrays in `init` become variables, so only `body` can tell the type
+def scan(
     body: Callable[[Any, Any], tuple[Carry, Result]],
-    init: Any,
+    init: Several,
     xs: Any,
     *,
     reverse: bool = False,
@@ -82,18 +88,18 @@ def scan(
 
 @overload
 def while_loop(
-    cond: Callable[[Nested], Operand],
-    body: Callable[[Nested], Any],
-    init: Nested,
+    cond: Callable[[Variable], Operand],
+    body: Callable[[Variable], Operand],
+    init: Single,
     *,
     max_steps: Size | None = None,
     graph: Graph | None = None,
-) -> Nested: ...
+) -> Variable: ...
 @overload
 def while_loop(
     cond: Callable[[Any], Operand],
     body: Callable[[Any], Carry],
-    init: Any,
+    init: Several,
     *,
     max_steps: Size | None = None,
     graph: Graph | None = None,
