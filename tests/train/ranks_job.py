@@ -2,11 +2,20 @@
 
 import json
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
 import sdgraph as sd
-from tests.train.networks import At, batches_of, make_data, make_trainer, rows_of, weights
+from tests.train.networks import (
+    At,
+    batches_of,
+    make_data,
+    make_trainer,
+    rows_of,
+    tanh_network,
+    weights,
+)
 
 
 def results(comm, folder):
@@ -41,6 +50,21 @@ def results(comm, folder):
         trainer = make_trainer(comm=comm, accumulate=accumulate)
         trainer.fit(data, epochs=2, batch_size=16, shuffle=False)
         note(f"nothing but padding, accumulating {accumulate}", trainer)
+
+    g = tanh_network()  # a mean whose weight cannot be worked out, so it is declared
+    count = sd.sum(g["y"] >= 0)
+    loss = sd.losses.cross_entropy(g["logits"], g["y"], reduction="sum") * (1 / count)
+    trainer = sd.Trainer(loss, sd.optim.Adam(0.01), device="numpy", comm=comm, weight=count)
+    trainer.fit(tuple(data.values()), epochs=2, batch_size=24, shuffle=False)
+    sd.Trainer.save_all({"only": trainer}, folder / "all.sdg")
+    trainer = sd.Trainer.load_all(folder / "all.sdg", device="numpy", comm=comm)["only"]
+    trainer.fit(data, batch_size=24, shuffle=False)
+    note("a declared weight", trainer)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        sd.Trainer(sd.sqrt(g["loss"]), sd.optim.SGD(), device="numpy", comm=comm).step(make_data())
+    assert sum("weight=" in str(each.message) for each in caught) == (size > 1)
 
     with mock.patch("sdgraph.train.distributed.all_reduce._BUCKET_ELEMENTS", 30):
         trainer = make_trainer(comm=comm)

@@ -103,6 +103,7 @@ def test_fit_stops_at_the_step_whose_gradient_is_nan(device):
     assert (trainer.steps, everything(trainer)) == (2, everything(clean))
 
 
+@pytest.mark.filterwarnings("ignore:the loss")  # it is no mean
 def test_a_sum_of_gradients_that_overflows_is_refused_before_it_is_kept():
     trainer = linear_trainer("numpy", accumulate=3)
     trainer.step({"x": [1e38, 0]})  # each of its two rows counts
