@@ -18,13 +18,14 @@ from sdgraph.base.dtypes import DType, bool_, float16, int32
 from sdgraph.base.polynomials import format_terms
 from sdgraph.kernels.codegen import library
 from sdgraph.kernels.codegen.binding import Binding
-from sdgraph.kernels.codegen.index import Counter, Word, counter, setting
+from sdgraph.kernels.codegen.index import Counter, Word, counter, counters_in, setting
 from sdgraph.kernels.codegen.kernel import STATUS, Launch
 from sdgraph.kernels.codegen.scalars import Expr, literal, select, wgsl_type
 from sdgraph.kernels.codegen.storage import VECTOR, can_vectorise
 from sdgraph.kernels.codegen.values import Result, Tensor
 
 _NAME = re.compile(r"[A-Za-z_]\w*")
+_HUGE = re.compile(r"\b\d{10,}\b")
 _INDENT = "    "
 # On lavapipe, `local_invocation_index` would cost an elementwise kernel a third of its speed.
 _MAIN = """\
@@ -36,6 +37,8 @@ fn main(
 )"""
 _WORKGROUP = "i32(workgroup_id.y * workgroup_count.x + workgroup_id.x)"
 _SIZES = "struct Sizes { "
+#: The most counters in an index that the algebra still works on.
+_INDEX_BUDGET = 64
 
 
 @dataclass
@@ -190,7 +193,7 @@ class Code:
 
     def index(self, index: Size) -> str:
         """An index or a size as an `i32` that needs no parentheses."""
-        text = format_terms(dims.terms(index), self._atom)
+        text = _HUGE.sub(_wrapped, format_terms(dims.terms(index), self._atom))
         if isinstance(index, Dim) and index.atom is None:
             return self._let(text, int32, "i")
         return f"({text})" if text.startswith("-") else text
@@ -198,6 +201,17 @@ class Code:
     def as_index(self, value: Expr, extent: Size) -> Size:
         """An int32 element, known to lie in `[0, extent)`, as an index."""
         return counter(value, extent)
+
+    def within_budget(self, index: Size, extent: Size) -> Size:
+        """An index into an axis, as a new counter if its expression has grown too long.
+
+        Each view may repeat the index that it is given, so a chain of them would grow
+        exponentially. Naming the index ends that, and only loses the chance to simplify it.
+        """
+        if counters_in(index) <= _INDEX_BUDGET:
+            return index
+        inside = f"max(min({self.index(index)}, {self.index(extent - 1)}), 0)"  # it may be masked
+        return counter(self._let(inside, int32, "i"), extent)
 
     def nonnegative(self, *indices: Size) -> Expr:
         """Whether all of `indices` are at least zero. What can be proved is not tested."""
@@ -340,7 +354,7 @@ class Code:
         return name
 
 
-def starting_at(launch: Launch, first: int) -> Launch:
+def starting_at(launch: Launch, first: Size) -> Launch:
     """A launch that `Code` printed, whose workgroups are numbered from `first`, a uniform."""
     assert launch.source.count(_WORKGROUP) == 1
     assert launch.source.count(_SIZES) == bool(launch.uniforms)
@@ -350,6 +364,12 @@ def starting_at(launch: Launch, first: int) -> Launch:
     else:
         source = _uniform(len(launch.reads + launch.writes), ["first"]) + "\n" + source
     return replace(launch, source=source, uniforms=(first, *launch.uniforms))
+
+
+def _wrapped(number: re.Match[str]) -> str:
+    """A coefficient that no `i32` holds, modulo 2**32. The index that it is part of still fits."""
+    value = int(number[0])
+    return number[0] if value < 1 << 31 else f"bitcast<i32>({value % (1 << 32)}u)"
 
 
 def _uniform(binding: int, names: Iterable[str]) -> str:

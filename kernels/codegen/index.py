@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from sdgraph.base.dims import Atom, Dim, Size, Sizes, evaluate, text_of
-from sdgraph.base.dtypes import DType, int32
+from sdgraph.base.dims import Atom, Dim, Size, expression_of, terms, text_of
+from sdgraph.base.dtypes import DType
+from sdgraph.base.expressions import Expression, combine
 from sdgraph.base.shapes import Shape, size_of
 
 Index = tuple[Size, ...]
@@ -46,7 +45,7 @@ class Setting(Atom):
         self.value = value
         return self
 
-    def evaluate(self, sizes: Sizes) -> int:
+    def expression(self) -> Expression:
         return self.value
 
 
@@ -65,9 +64,8 @@ class Word(Atom):
         self.operands, self.dtype, self.number = (size,), dtype, number
         return self
 
-    def evaluate(self, sizes: Sizes) -> int:
-        value = np.array([evaluate(self.operands[0], sizes)], self.dtype)
-        return int(value.view(int32)[self.number])
+    def expression(self) -> Expression:
+        return combine(self.dtype.name, expression_of(self.operands[0]), self.number)
 
 
 def counter(name: str, extent: Size) -> Size:
@@ -78,6 +76,12 @@ def counter(name: str, extent: Size) -> Size:
 def setting(name: str, value: int) -> Dim:
     """`value`, kept out of the shader's text so that changing it compiles nothing."""
     return Dim.of(Setting(name, value))
+
+
+def counters_in(index: Size) -> int:
+    """How often counters occur in an index, when its quotients are written out."""
+    atoms = (atom for monomial in terms(index) for atom in monomial if atom.varies)
+    return sum(sum(map(counters_in, atom.operands)) or 1 for atom in atoms)
 
 
 def flatten(index: Sequence[Size], shape: Shape) -> Size:

@@ -1,7 +1,7 @@
 """What a kernel is: a template, the values that it reads, and the epilogue that it stores.
 
-A kernel is described once, on symbolic sizes. Given concrete sizes it chooses a schedule, which is
-plain data, and the schedule alone decides the text of its shaders.
+A kernel is described once, on symbolic sizes. Given a class of sizes it chooses a schedule, which
+is plain data, and the schedule alone decides the text of its shaders.
 """
 
 from __future__ import annotations
@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Size, Sizes
+from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import int32
+from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.index import unflatten
 from sdgraph.kernels.codegen.scalars import Expr
 from sdgraph.kernels.codegen.values import Result, Tensor, Value
@@ -84,11 +85,11 @@ class Kernel(ABC, Generic[Schedule]):
     """The work of one shader, or of a few where it has to be split."""
 
     @abstractmethod
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> Schedule:
+    def schedule(self, device: DeviceInfo, sizes: SizeClass) -> Schedule:
         """Choose how to do the work. Few choices should differ in text, since each is compiled."""
 
-    def candidates(self, device: DeviceInfo, sizes: Sizes) -> Sequence[Schedule]:
-        """Other schedules that are valid for these sizes, for a tuner to try."""
+    def candidates(self, device: DeviceInfo, sizes: SizeClass) -> Sequence[Schedule]:
+        """Other schedules that are valid for this class of sizes, for a tuner to try."""
         return ()
 
     @abstractmethod

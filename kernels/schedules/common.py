@@ -1,7 +1,7 @@
 """The rules of thumb that the schedules of all templates share."""
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Size, Sizes
+from sdgraph.base.dims import Size
 from sdgraph.kernels.codegen.storage import VECTOR
 
 #: The invocations that keep a device of each family busy.
@@ -16,11 +16,6 @@ def power_of_two(count: int) -> int:
 def vector_width(extent: Size) -> int:
     """The elements to take at a time along an axis: four, if that is sure to leave none over."""
     return VECTOR if extent % VECTOR == 0 else 1
-
-
-def typical_sizes(sizes: Sizes) -> Sizes:
-    """Stand-ins for symbolic sizes. What is chosen for these seldom needs a new shader."""
-    return {name: 1 if size == 1 else 64 for name, size in sizes.items()}
 
 
 def default_workgroup_size(device: DeviceInfo) -> int:

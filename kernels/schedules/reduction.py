@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Size, Sizes, evaluate
+from sdgraph.base.dims import Size, evaluate
 from sdgraph.base.errors import LimitError
 from sdgraph.base.shapes import Shape, size_of
+from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.kernel import MAX_ITERATIONS
-from sdgraph.kernels.schedules.common import BUSY, power_of_two, typical_sizes, vector_width
+from sdgraph.kernels.schedules.common import BUSY, power_of_two, vector_width
 
 #: Rows up to this long are printed with no loop, which turns their index arithmetic to constants.
 _UNROLLED_LENGTH = 25
@@ -69,7 +70,7 @@ class RowSchedule:
     parts: int = 1
 
 
-def choose_row_schedule(device: DeviceInfo, problem: RowProblem, sizes: Sizes) -> RowSchedule:
+def choose_row_schedule(device: DeviceInfo, problem: RowProblem, sizes: SizeClass) -> RowSchedule:
     """Everything but the split is chosen for typical sizes, so that it seldom changes."""
     gpu, length = device.schedule == "gpu", problem.length
     size = device.workgroup_size or min(256 if gpu else 16, device.max_workgroup_size)
@@ -79,7 +80,7 @@ def choose_row_schedule(device: DeviceInfo, problem: RowProblem, sizes: Sizes) -
         along = vector_width(length)
         team = math.gcd(size, _team(problem, along, sizes)) if gpu and not unrolled else 1
         schedule = replace(schedule, along=along, team=team)
-    elif problem.overlapping and evaluate(rows * length, typical_sizes(sizes)) > 8 * _LARGE:
+    elif problem.overlapping and sizes.typical(rows * length) > 8 * _LARGE:
         schedule = _blocked(schedule, problem, 4 if gpu else 8)
     else:
         schedule = replace(schedule, across=vector_width(rows))
@@ -90,12 +91,12 @@ def choose_row_schedule(device: DeviceInfo, problem: RowProblem, sizes: Sizes) -
     return replace(schedule, loop="rolled" if rolled else "plain", parts=parts)
 
 
-def _team(problem: RowProblem, along: int, sizes: Sizes) -> int:
+def _team(problem: RowProblem, along: int, sizes: SizeClass) -> int:
     """The invocations that a GPU wants on one row, each with at least two steps to take."""
     if isinstance(problem.length, int):
         return power_of_two(problem.length // along // 2)
-    many = evaluate(size_of(problem.kept), sizes) >= BUSY["gpu"]
-    return 1 if many and evaluate(problem.length, sizes) <= _UNROLLED_LENGTH else 64
+    many = sizes.most(size_of(problem.kept)) >= BUSY["gpu"]
+    return 1 if many and sizes.most(problem.length) <= _UNROLLED_LENGTH else 64
 
 
 def _blocked(schedule: RowSchedule, problem: RowProblem, most: int) -> RowSchedule:
@@ -116,8 +117,8 @@ def _divisor(size: Size, most: int) -> int:
     return max(n for n in range(1, most + 1) if size % n == 0)
 
 
-def _parts(device: DeviceInfo, problem: RowProblem, schedule: RowSchedule, sizes: Sizes) -> int:
-    rows, length = evaluate(size_of(problem.kept), sizes), evaluate(problem.length, sizes)
+def _parts(device: DeviceInfo, problem: RowProblem, schedule: RowSchedule, sizes: SizeClass) -> int:
+    rows, length = sizes.most(size_of(problem.kept)), sizes.most(problem.length)
     team = schedule.team
     steps = -(-length // (schedule.along * team))
     limit = min(_MAX_STEPS, MAX_ITERATIONS // (problem.reductions + 2))

@@ -16,9 +16,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Size, Sizes, ceil_divide, evaluate
+from sdgraph.base.dims import Size, ceil_divide, evaluate
 from sdgraph.base.dtypes import bool_, float32
-from sdgraph.base.shapes import evaluate_shape, size_of
+from sdgraph.base.shapes import size_of
+from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index, counter, flatten, unflatten
 from sdgraph.kernels.codegen.kernel import Kernel, Launch
@@ -108,15 +109,15 @@ class Sweep(Kernel[SweepTiling]):
         """The width of an operand, in blocks of four."""
         return evaluate(ceil_divide(self.operands[name].shape[2], 4), {})
 
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> SweepTiling:
+    def schedule(self, device: DeviceInfo, sizes: SizeClass) -> SweepTiling:
         form = self.form
-        items, owned, visited = evaluate_shape(self.lengths, sizes)
+        items, owned, visited = sizes.largest(self.lengths)
         multiplied = sum(self.blocks(name) for name, _ in form.products)
         loaded = sum(map(self.blocks, form.visited))
         extents = Extents(items, owned, visited, multiplied, self.blocks(form.carried), loaded)
         return choose_tiling(device, extents, isinstance(size_of(self.lengths), int))
 
-    def candidates(self, device: DeviceInfo, sizes: Sizes) -> list[SweepTiling]:
+    def candidates(self, device: DeviceInfo, sizes: SizeClass) -> list[SweepTiling]:
         chosen = self.schedule(device, sizes)
         fitting = (n for n in (1, 2, 4) if 4 * n * max(map(self.blocks, OPERANDS)) <= MAX_WIDTH)
         return [replace(chosen, rows=n) for n in fitting if n != chosen.rows]

@@ -10,15 +10,16 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Size, Sizes, ceil_divide, evaluate
+from sdgraph.base.dims import Size, ceil_divide
 from sdgraph.base.dtypes import float32
+from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import counter, setting, unflatten
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.codegen.library import define
 from sdgraph.kernels.codegen.scalars import Expr, wrap
 from sdgraph.kernels.codegen.values import Result, Tensor, Value
-from sdgraph.kernels.schedules.common import typical_sizes, vector_width
+from sdgraph.kernels.schedules.common import vector_width
 from sdgraph.kernels.schedules.contraction import (
     DEPTH,
     Problem,
@@ -59,17 +60,13 @@ class Contraction(Kernel[Tiling]):
         batch, rows, length = self.left.shape
         return batch, rows, self.right.shape[2], length
 
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> Tiling:
-        typical = typical_sizes(sizes)
-        tiling = choose_tiling(device, Problem(*(max(n, 1) for n in self._problem(typical))))
-        return split(tiling, device, self._problem(sizes))
+    def schedule(self, device: DeviceInfo, sizes: SizeClass) -> Tiling:
+        typical = Problem(*(max(sizes.typical(extent), 1) for extent in self.extents))
+        return split(choose_tiling(device, typical), device, Problem(*sizes.largest(self.extents)))
 
-    def candidates(self, device: DeviceInfo, sizes: Sizes) -> list[Tiling]:
-        problem = self._problem(sizes)
+    def candidates(self, device: DeviceInfo, sizes: SizeClass) -> list[Tiling]:
+        problem = Problem(*sizes.largest(self.extents))
         return [split(tiling, device, problem) for tiling in other_tilings(device, problem)]
-
-    def _problem(self, sizes: Sizes) -> Problem:
-        return Problem(*(evaluate(extent, sizes) for extent in self.extents))
 
     def launches(self, schedule: Tiling) -> list[Launch]:
         if schedule.parts == 1:

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Size, Sizes, ceil_divide
+from sdgraph.base.dims import Size, ceil_divide
 from sdgraph.base.dtypes import accumulator
-from sdgraph.base.shapes import evaluate_shape
+from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import flatten, unflatten
 from sdgraph.kernels.codegen.kernel import Kernel, Launch
@@ -50,8 +50,8 @@ class Cumulate(Kernel[CumulateSchedule]):
     combine: Sequence[Formula]
     output: Tensor
 
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> CumulateSchedule:
-        outer, length, inner = evaluate_shape(self.output.shape, sizes)
+    def schedule(self, device: DeviceInfo, sizes: SizeClass) -> CumulateSchedule:
+        outer, length, inner = sizes.largest(self.output.shape)
         chunk, levels = _CHUNK[device.schedule], 0
         while length > _WHOLE[device.schedule][outer * inner >= _MANY]:
             length, levels = -(-length // chunk), levels + 1

@@ -16,9 +16,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Size, Sizes, ceil_divide, evaluate
+from sdgraph.base.dims import Size, ceil_divide, evaluate
 from sdgraph.base.dtypes import float32
 from sdgraph.base.shapes import size_of
+from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index, counter, flatten, setting, unflatten
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
@@ -70,10 +71,10 @@ class _Depthwise:
         self.taps, self.lanes = evaluate(self.patches.shape[3], {}), vector_width(self.channels)
         self.type = "f32" if self.lanes == 1 else "vec4<f32>"
 
-    def _blocking(self, device: DeviceInfo, sizes: Sizes) -> Blocking:
+    def _blocking(self, device: DeviceInfo, sizes: SizeClass) -> Blocking:
         gpu = device.schedule == "gpu"
         size = device.workgroup_size or min(64 if gpu else 16, device.max_workgroup_size)
-        if evaluate(self.patches.size, sizes) < _SMALL_WORK:
+        if sizes.most(self.patches.size) < _SMALL_WORK:
             return Blocking(size, 1, 1)
         few, height = self.taps <= 25, 1 if self.image[1] == 1 else 2
         if gpu or self.image[2] == 1:
@@ -170,7 +171,7 @@ class _Depthwise:
 class SumOverTaps(_Depthwise, Kernel[Blocking]):
     """Gives `(images, height, width, channels)`, where `other` is `(taps, channels)`."""
 
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> Blocking:
+    def schedule(self, device: DeviceInfo, sizes: SizeClass) -> Blocking:
         return self._blocking(device, sizes)
 
     def launches(self, schedule: Blocking) -> list[Launch]:
@@ -204,10 +205,10 @@ class StripSchedule(NamedTuple):
 class SumOverPositions(_Depthwise, Kernel[StripSchedule]):
     """Gives `(taps, channels)`, where `other` is `(images, height, width, channels)`."""
 
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> StripSchedule:
+    def schedule(self, device: DeviceInfo, sizes: SizeClass) -> StripSchedule:
         blocking = self._blocking(device, sizes)
-        blocks = evaluate(size_of(self._grid(blocking)), sizes)
-        idle = BUSY[device.schedule] // max(evaluate(self.channels, sizes) // self.lanes, 1)
+        blocks = sizes.most(size_of(self._grid(blocking)))
+        idle = BUSY[device.schedule] // max(sizes.most(self.channels) // self.lanes, 1)
         terms = blocks * blocking.height * blocking.width
         count = max(-(-terms // _MAX_TERMS), min(idle, blocks, terms // 64), 1)
         return StripSchedule(blocking, count, self._total(count)[1].schedule(device, sizes))

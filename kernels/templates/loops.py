@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Sizes, ceil_divide
+from sdgraph.base.dims import Size, ceil_divide
+from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import unflatten
 from sdgraph.kernels.codegen.kernel import Kernel, Launch
@@ -33,7 +34,7 @@ fn main(@builtin(local_invocation_index) local: u32) {{
 
 
 def gate_launch(
-    conditions: Sequence[Tensor], gate: Tensor, grids: Sequence[tuple[int, int, int]], size: int
+    conditions: Sequence[Tensor], gate: Tensor, grids: Sequence[tuple[Size, ...]], size: int
 ) -> Launch:
     """Fills `gate` with the arguments of indirect dispatches: `grids`, or zeros to skip them.
 
@@ -64,7 +65,7 @@ class StoreRow(Kernel[PointwiseSchedule]):
     position: Value
     stack: Tensor
 
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> PointwiseSchedule:
+    def schedule(self, device: DeviceInfo, sizes: SizeClass) -> PointwiseSchedule:
         return PointwiseSchedule(default_workgroup_size(device), vector_width(self.row.size))
 
     def launches(self, schedule: PointwiseSchedule) -> list[Launch]:

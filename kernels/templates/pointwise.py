@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Size, Sizes, ceil_divide
+from sdgraph.base.dims import Size, ceil_divide
+from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.codegen.values import Tensor, Value
@@ -26,10 +27,10 @@ class Pointwise(Kernel[PointwiseSchedule]):
     size: Size
     epilogue: Epilogue
 
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> PointwiseSchedule:
+    def schedule(self, device: DeviceInfo, sizes: SizeClass) -> PointwiseSchedule:
         return PointwiseSchedule(default_workgroup_size(device), vector_width(self.size))
 
-    def candidates(self, device: DeviceInfo, sizes: Sizes) -> list[PointwiseSchedule]:
+    def candidates(self, device: DeviceInfo, sizes: SizeClass) -> list[PointwiseSchedule]:
         return [
             PointwiseSchedule(size, vector_width(self.size)) for size in workgroup_sizes(device)
         ]
@@ -53,7 +54,7 @@ class SideBySide(Kernel[int]):
 
     stores: Sequence[tuple[Tensor, Value]]
 
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> int:
+    def schedule(self, device: DeviceInfo, sizes: SizeClass) -> int:
         return default_workgroup_size(device)
 
     def launches(self, schedule: int) -> list[Launch]:

@@ -16,10 +16,11 @@ from functools import cached_property, reduce
 from typing import TypeVar
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Size, Sizes, ceil_divide, evaluate
+from sdgraph.base.dims import Size, ceil_divide, evaluate
 from sdgraph.base.dtypes import DType, accumulator, float32
 from sdgraph.base.errors import LimitError
 from sdgraph.base.shapes import Shape
+from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import counter, setting, unflatten
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
@@ -90,10 +91,10 @@ class Rows(Kernel[RowSchedule]):
             kept, self.shape[1], first.run, len(self.reductions), first.contiguous, overlapping
         )
 
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> RowSchedule:
+    def schedule(self, device: DeviceInfo, sizes: SizeClass) -> RowSchedule:
         return choose_row_schedule(device, self.problem, sizes)
 
-    def candidates(self, device: DeviceInfo, sizes: Sizes) -> list[RowSchedule]:
+    def candidates(self, device: DeviceInfo, sizes: SizeClass) -> list[RowSchedule]:
         found = []
         for family in ("gpu", "cpu"):
             for size in workgroup_sizes(device):

@@ -9,8 +9,8 @@ A sum of many floats is compensated, in a second array like the output.
 from dataclasses import dataclass, replace
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Size, Sizes, ceil_divide
-from sdgraph.base.shapes import evaluate_shape
+from sdgraph.base.dims import Size, ceil_divide, maximum
+from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import flatten, setting, unflatten
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
@@ -50,19 +50,19 @@ class Scatter(Kernel[ScatterSchedule]):
     is_sum: bool = False
     in_place: bool = False
 
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> ScatterSchedule:
+    def schedule(self, device: DeviceInfo, sizes: SizeClass) -> ScatterSchedule:
         gpu = device.schedule == "gpu"
-        batch, count, columns = evaluate_shape(self.updates.shape, sizes)
-        rows = evaluate_shape(self.base.shape, sizes)[1]
+        batch, count, columns = sizes.largest(self.updates.shape)
+        rows = self.base.shape[1]
         width = vector_width(self.updates.shape[2])
         wanted = (1 << 14 if gpu else 32) // max(batch * columns // width, 1)
         size = device.workgroup_size or (64 if gpu else 8)
         # An edit in place must cost no more than its updates, so it gets no larger second array.
-        many = count > PLAIN_TERMS and not (self.in_place and rows > count)
+        many = count > PLAIN_TERMS and not (self.in_place and sizes.least(rows) > count)
         segments = self.output.segments.count  # of the base and the output, and of the new array
         fits = segments == 1 or 3 * segments + 4 <= device.max_storage_buffers
         compensated = self.is_sum and self.output.dtype.kind == "f" and many and fits
-        owners, chunks = power_of_two(min(wanted, rows)), -(-count // _CHUNK)
+        owners, chunks = power_of_two(min(wanted, sizes.most(rows))), -(-count // _CHUNK)
         return ScatterSchedule(size, width, owners, chunks, compensated)
 
     def launches(self, schedule: ScatterSchedule) -> list[Launch]:
@@ -99,7 +99,7 @@ class Scatter(Kernel[ScatterSchedule]):
                     step = code.counter("step", code.index(update), count)  # keeps loads in here
                     indices = [(item, step, column * width + lane) for lane in range(width)]
                     self._combine(code, address, [self.updates.at(code, i) for i in indices], lost)
-        steps = _CHUNK if chunk + 1 < schedule.chunks else count - chunk * _CHUNK
+        steps = _CHUNK if chunk + 1 < schedule.chunks else maximum(count - chunk * _CHUNK, 0)
         return code.finish(ceil_divide(total, schedule.workgroup_size), work=total * steps)
 
     def _combine(self, code: Code, address: Size, new: list[Expr], lost: Tensor | None) -> None:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Size, Sizes, ceil_divide, evaluate
+from sdgraph.base.dims import Size, ceil_divide
 from sdgraph.base.dtypes import int32
+from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import flatten, setting, unflatten
 from sdgraph.kernels.codegen.kernel import Kernel, Launch
@@ -53,9 +54,9 @@ class Sort(Kernel[SortSchedule]):
     keys: Value
     output: Tensor
 
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> SortSchedule:
+    def schedule(self, device: DeviceInfo, sizes: SizeClass) -> SortSchedule:
         run, piece = _RUN_AND_PIECE[device.schedule]
-        merges = ((evaluate(self.keys.shape[1], sizes) - 1) // run).bit_length()
+        merges = ((sizes.most(self.keys.shape[1]) - 1) // run).bit_length()
         return SortSchedule(_workgroup_size(device), run, piece, merges)
 
     def launches(self, schedule: SortSchedule) -> list[Launch]:
@@ -140,7 +141,7 @@ class Bisect(Kernel[int]):
     past_equals: bool
     output: Tensor
 
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> int:
+    def schedule(self, device: DeviceInfo, sizes: SizeClass) -> int:
         return _workgroup_size(device)
 
     def launches(self, schedule: int) -> list[Launch]:

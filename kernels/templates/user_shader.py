@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Sizes
 from sdgraph.base.errors import ConfigError
-from sdgraph.base.shapes import ArrayType, evaluate_shape
+from sdgraph.base.shapes import ArrayType
+from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.kernel import Kernel, Launch
 from sdgraph.kernels.codegen.values import Tensor
 from sdgraph.kernels.wgsl_declarations import read_declarations
@@ -53,9 +53,9 @@ class UserKernel(Kernel[Shader]):
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
 
-    def schedule(self, device: DeviceInfo, sizes: Sizes) -> Shader:
+    def schedule(self, device: DeviceInfo, sizes: SizeClass) -> Shader:
         inputs, outputs = (
-            [ArrayType(evaluate_shape(array.shape, sizes), array.dtype) for array in arrays]
+            [ArrayType(tuple(map(sizes.exactly, array.shape)), array.dtype) for array in arrays]
             for arrays in (self.input_types, self.outputs)
         )
         shader = self.write(inputs, outputs)

@@ -20,6 +20,7 @@ from typing import Any, TypeAlias, overload
 
 from sdgraph.base import polynomials
 from sdgraph.base.errors import LimitError, ShapeError
+from sdgraph.base.expressions import Expression, combine, total, value_of
 from sdgraph.base.location import called_by_user
 from sdgraph.base.polynomials import Terms, format_terms
 
@@ -38,8 +39,8 @@ class Atom(str):
     nonnegative = True
     operands: tuple[Size, ...] = ()
 
-    def evaluate(self, sizes: Sizes) -> int:
-        """The value, given the values of the symbols."""
+    def expression(self) -> Expression:
+        """How the host works out the value."""
         raise TypeError(f"{self.describe()} has no value on the host")
 
     def bounds(self) -> tuple[Size | None, Size | None]:
@@ -63,8 +64,8 @@ class Symbol(Atom):
         self.owner = (lambda: None) if owner is None else weakref.ref(owner)
         return self
 
-    def evaluate(self, sizes: Sizes) -> int:
-        return sizes[self.name]
+    def expression(self) -> Expression:
+        return self.name
 
     def describe(self) -> str:
         return self.name
@@ -80,9 +81,8 @@ class Quotient(Atom):
         self.nonnegative = is_nonnegative(numerator)
         return self
 
-    def evaluate(self, sizes: Sizes) -> int:
-        numerator, denominator = (evaluate(operand, sizes) for operand in self.operands)
-        return numerator // denominator if denominator else 0  # only an empty array divides by 0
+    def expression(self) -> Expression:
+        return combine("//", *map(expression_of, self.operands))
 
     def bounds(self) -> tuple[Size | None, Size | None]:
         numerator, denominator = self.operands
@@ -108,8 +108,8 @@ class Ramp(Atom):
         self.varies = varies(operand)
         return self
 
-    def evaluate(self, sizes: Sizes) -> int:
-        return max(evaluate(self.operands[0], sizes), 0)
+    def expression(self) -> Expression:
+        return combine("max", expression_of(self.operands[0]), 0)
 
     def bounds(self) -> tuple[Size | None, Size | None]:
         return (0, None) if self.varies else super().bounds()
@@ -139,6 +139,13 @@ class Dim:
     @cached_property
     def _hash(self) -> int:
         return hash(frozenset(self.terms.items()))
+
+    @cached_property
+    def _expression(self) -> Expression:
+        return total(
+            combine("*", *(x.expression() for x in atoms), *([n] if n != 1 or not atoms else []))
+            for atoms, n in self.terms.items()
+        )
 
     def __hash__(self) -> int:
         return self._hash
@@ -275,14 +282,14 @@ def terms(size: Size) -> Terms[Atom]:
     return size.terms if isinstance(size, Dim) else {(): size} if size else {}
 
 
+def expression_of(size: Size) -> Expression:
+    """`size` as plain data."""
+    return size._expression if isinstance(size, Dim) else size
+
+
 def evaluate(size: Size, sizes: Sizes) -> int:
     """The value of `size`, given the values of its symbols."""
-    if not isinstance(size, Dim):
-        return size
-    return sum(
-        value * math.prod(atom.evaluate(sizes) for atom in monomial)
-        for monomial, value in size.terms.items()
-    )
+    return value_of(size._expression, sizes) if isinstance(size, Dim) else size
 
 
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
@@ -294,7 +301,7 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
         first, *rest = (substitute(operand, values) for operand in atom.operands)
         if isinstance(atom, Ramp):
             return maximum(first, 0)
-        return first // rest[0] if terms(rest[0]) else 0  # as in `Quotient.evaluate`
+        return first // rest[0] if terms(rest[0]) else 0  # only an empty array divides by 0
 
     return sum(math.prod(map(factor, atoms), start=n) for atoms, n in terms(size).items())
 
@@ -410,6 +417,8 @@ def _floor_divide(a: Size, b: Size) -> Size:
         return quotient - 1
     if len(terms(b)) > 1:
         return Dim.of(Quotient(a, b))
+    if varies(quotient) and _may_overflow(a, rest):
+        quotient, rest = 0, a
     # (factor * high + low) // (factor * c) is high // c, when low is less than the factor.
     for factor in map(_from_terms, polynomials.common_factors(terms(rest), terms(b))):
         high, low = _long_divide(rest, factor)
@@ -423,6 +432,18 @@ def _floor_divide(a: Size, b: Size) -> Size:
         if len(terms(denominator)) == 1:
             return quotient + (numerator + constant * denominator) // (denominator * b)
     return quotient + Dim.of(Quotient(rest, b))
+
+
+def _may_overflow(index: Size, part: Size) -> bool:
+    """Whether some terms of an index may add up to more than a shader's `i32` holds.
+
+    The index fits, but where its terms cancel they may not. That does no harm in a sum, which
+    wraps and still comes out right, but a wrapped number must never be divided.
+    """
+    if all(n > 0 for atoms, n in terms(index).items() if any(atom.varies for atom in atoms)):
+        return False
+    bounds = (_bound(part, upper) for upper in (False, True))
+    return not all(isinstance(bound, int) and abs(bound) < 1 << 31 for bound in bounds)
 
 
 def _may_equal(size: Dim, other: Any) -> bool:

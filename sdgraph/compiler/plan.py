@@ -13,7 +13,7 @@ from sdgraph.base.tables import format_bytes, printable
 from sdgraph.graph.display import COLOURS, digraph, dot_text
 from sdgraph.graph.variable import Phase, Variable
 
-Role = Literal["feed", "weight", "temporary", "status"]
+Role = Literal["feed", "weight", "derived", "temporary", "status"]
 Hazard = Literal["read-after-write", "write-after-read", "write-after-write"]
 
 
@@ -49,6 +49,8 @@ class Dispatch:
         work: a rough count of arithmetic operations.
         traffic: the bytes that it reads and writes, if each is moved once.
         cost: how long it may take, in the unit of `DeviceInfo.max_work`.
+        once: whether it reads only what is derived from weights that the plan does not update. A
+            run skips it unless one of those has changed.
     """
 
     name: str
@@ -65,15 +67,15 @@ class Dispatch:
     work: int = field(default=0, repr=False)
     traffic: int = field(default=0, repr=False)
     cost: int = field(default=0, repr=False)
+    once: bool = False
 
     def __str__(self) -> str:
         grid, size = (
             "x".join(map(str, s)).removesuffix("x1").removesuffix("x1") for s in self._shape
         )
         flow = f"{_names(self.reads)} -> {_names(self.writes)}".lstrip()
-        return (
-            f"dispatch {printable(self.name)} [{self.phase}, {grid} workgroups of {size}]: {flow}"
-        )
+        when = "once" if self.once else self.phase
+        return f"dispatch {printable(self.name)} [{when}, {grid} workgroups of {size}]: {flow}"
 
     @property
     def needs(self) -> tuple[Buffer, ...]:
@@ -157,7 +159,7 @@ class Memory:
     Attributes:
         weights: parameters, states and constants.
         reserve: what the forward pass keeps for the backward pass.
-        workspace: the rest, which includes the feeds and the outputs.
+        workspace: the rest, which includes the feeds, the outputs and what is derived once.
     """
 
     weights: int

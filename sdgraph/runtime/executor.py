@@ -5,22 +5,23 @@ from __future__ import annotations
 import threading
 from collections.abc import Hashable, Mapping
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any
 
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.errors import ConfigError, DeviceError, DTypeError, GraphError, ShapeError
 from sdgraph.compiler.plan import Plan
+from sdgraph.compiler.planner import Planner
 from sdgraph.compiler.program import select
 from sdgraph.graph.building import transaction
 from sdgraph.graph.operands import as_variables, graph_of, is_scalar
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.graph.walk import Structure
 from sdgraph.runtime.devices import Device, as_device
-from sdgraph.runtime.execution.feeds import Feeds
+from sdgraph.runtime.execution.feeds import Feeds, Signature
 from sdgraph.runtime.execution.profile import Profile
-from sdgraph.runtime.execution.runners import GpuRunner, NumpyRunner, Planner
+from sdgraph.runtime.execution.runners import GpuRunner, NumpyRunner
 
 #: The executors that `run` keeps for each graph.
 _KEPT_EXECUTORS = 16
@@ -100,15 +101,16 @@ class Executor:
     def plan(self, feeds: Feeds | None = None, *, target: DeviceInfo | None = None) -> Plan:
         """The plan for these feeds, without running. A shape tuple may stand for an array.
 
-        With a `target`, no adapter is needed. On NumPy, it is the plan for WebGPU's defaults.
+        A placeholder whose shape is static needs no feed. With a `target`, no adapter is needed.
+        On NumPy, it is the plan for WebGPU's defaults.
         """
         if target is not None and not isinstance(target, DeviceInfo):
             raise ConfigError(
                 f"target must be an sd.DeviceInfo, such as device.info, got {target!r}"
             )
         planner = self._planner(target)
-        sizes = planner.signature.sizes(planner.signature.shapes(feeds))
-        return planner.plan(sizes, None if target else self.device.choose_schedule)
+        signature = Signature(self._program, planner.program)
+        return planner.plan(signature.sizes(signature.shapes(feeds)))
 
     def profile(self, feeds: Feeds | None = None, *, rounds: int = 3) -> Profile:
         """The time of each dispatch: the least over `rounds` runs. No value is changed."""
@@ -120,8 +122,12 @@ class Executor:
 
     def _planner(self, target: DeviceInfo | None) -> Planner:
         if target not in self._planners:
-            info, check_nan = target or self.device.info, not target and self.device.check_nan
-            self._planners[target] = Planner(self._program, self.training, info, check_nan)
+            planner = partial(Planner, self._program, self.training)
+            self._planners[target] = (
+                planner(target)
+                if target
+                else planner(self.device.info, self.device.check_nan, self.device.choose_schedule)
+            )
         return self._planners[target]
 
 

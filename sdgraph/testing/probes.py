@@ -10,6 +10,7 @@ import numpy as np
 from sdgraph.base.dtypes import Array, float64
 from sdgraph.base.errors import Error
 from sdgraph.compiler.pipeline import lower
+from sdgraph.compiler.planner import Planner
 from sdgraph.compiler.program import Program, Repeat
 from sdgraph.graph.op import Variables
 from sdgraph.graph.tape import mode_of
@@ -19,7 +20,7 @@ from sdgraph.graph.walk import needed_nodes
 from sdgraph.runtime.devices import Device
 from sdgraph.runtime.execution.feeds import Feeds, Signature
 from sdgraph.runtime.execution.numpy_evaluator import evaluate
-from sdgraph.runtime.execution.runners import GpuRunner, NumpyRunner, Planner
+from sdgraph.runtime.execution.runners import GpuRunner, NumpyRunner
 from sdgraph.runtime.executor import Executor
 
 

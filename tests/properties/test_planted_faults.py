@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 import sdgraph as sd
-from sdgraph.compiler import pipeline
+from sdgraph.compiler import recipe as recipes
 from sdgraph.compiler.fusion import ordering
-from sdgraph.compiler.planning import barriers
+from sdgraph.compiler.planning import barriers, write_recipe
 from sdgraph.ops.layout.views import Permute
 from tests.properties.graphs import Sample, numbered_recipe
 from tests.properties.variants import Variant
@@ -22,19 +22,19 @@ def update_everything_in_place(patch):
 
 
 def reuse_buffers_that_hold_outputs(patch):
-    assign = pipeline.assign_buffers
+    assign = write_recipe.assign_buffers
 
-    def faulty(fused, work, sizes):
-        return assign(replace(fused, outputs=[]), work, sizes)
+    def faulty(fused, *rest):
+        return assign(replace(fused, outputs=[]), *rest)
 
-    patch.setattr(pipeline, "assign_buffers", faulty)
+    patch.setattr(write_recipe, "assign_buffers", faulty)
 
 
 def forget_writes_after_reads(patch, verify=False):
     find = barriers.hazard_graph
 
-    def faulty(dispatches):
-        graph = find(dispatches)
+    def faulty(*arguments):
+        graph = find(*arguments)
         for *edge, conflicts in list(graph.edges(data="conflicts")):
             if all(hazard == "write-after-read" for _, hazard in conflicts):
                 graph.remove_edge(*edge)
@@ -42,7 +42,7 @@ def forget_writes_after_reads(patch, verify=False):
 
     patch.setattr(barriers, "hazard_graph", faulty)
     if not verify:
-        patch.setattr(pipeline, "verify_plan", lambda steps: None)
+        patch.setattr(recipes, "verify_plan", lambda steps: None)
 
 
 def plan_text(sample):

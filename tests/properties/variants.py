@@ -8,8 +8,8 @@ from unittest import mock
 from hypothesis import strategies as st
 
 import sdgraph as sd
-from sdgraph.compiler import pipeline
 from sdgraph.compiler.fusion import grouping, inlining
+from sdgraph.compiler.planning import write_recipe
 from sdgraph.testing.probes import run_over_garbage
 
 #: The most nodes in a piece and in a kernel. None keeps the compiler's own bounds.
@@ -31,8 +31,8 @@ class Variant(NamedTuple):
     def check(self, sample):
         """Run with each stage shuffled, and with every temporary full of NaN."""
         with ExitStack() as patches:
-            shuffled = _shuffling(pipeline.place_barriers)
-            patches.enter_context(mock.patch.object(pipeline, "place_barriers", shuffled))
+            shuffled = _shuffling(write_recipe.place_barriers)
+            patches.enter_context(mock.patch.object(write_recipe, "place_barriers", shuffled))
             if bounds := _FUSION[self.fusion]:
                 patches.enter_context(mock.patch.object(inlining, "MAX_COST", bounds[0]))
                 patches.enter_context(mock.patch.object(grouping, "_MAX_GROUP_COST", bounds[1]))
@@ -47,10 +47,10 @@ variants = st.builds(Variant, *map(st.sampled_from, CHOICES))
 
 
 def _shuffling(place_barriers):
-    def place(dispatches):
+    def place(dispatches, status):
         random, steps, stage = Random(len(dispatches)), [], []
-        for step in [*place_barriers(dispatches), sd.Barrier()]:
-            if isinstance(step, sd.Barrier):
+        for step in [*place_barriers(dispatches, status), None]:
+            if not isinstance(step, int):
                 steps += [*random.sample(stage, len(stage)), step]
                 stage = []
             else:

@@ -155,8 +155,8 @@ def test_a_value_assigned_during_a_run_is_not_lost(any_device, g, monkeypatch):
     owner, name = (runners, "evaluate") if any_device.is_numpy else (BoundPlan, "encode")
     original = getattr(owner, name)
 
-    def then_assign(*arguments):
-        result = original(*arguments)
+    def then_assign(*arguments, **options):
+        result = original(*arguments, **options)
         w.value = 100
         return result
 

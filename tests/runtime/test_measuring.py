@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import sdgraph as sd
+from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.templates.contraction import Contraction
 from sdgraph.runtime.execution import tuning
 from tests.ops.record import assert_close
@@ -94,7 +95,7 @@ class TestTuning:
         right = Contraction.launches
 
         def launches(kernel, schedule):
-            idle = schedule != kernel.schedule(device.info, {})
+            idle = schedule != kernel.schedule(device.info, SizeClass({}))
             return [
                 dataclasses.replace(x, workgroups=1) if idle else x for x in right(kernel, schedule)
             ]

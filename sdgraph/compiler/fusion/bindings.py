@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sdgraph.base.device_info import METAL_STORAGE_BUFFERS, DeviceInfo
-from sdgraph.base.dims import Size, Sizes, evaluate
+from sdgraph.base.dims import Size
+from sdgraph.base.size_class import SizeClass
 from sdgraph.compiler.program import Program
 from sdgraph.graph.kinds import AnchorOp
 from sdgraph.graph.variable import Node, Variable
@@ -43,14 +44,14 @@ class Bindings:
     large: frozenset[tuple[Extent, Segments]]
 
     @classmethod
-    def of(cls, device: DeviceInfo, extents: Iterable[Extent], sizes: Sizes) -> "Bindings":
+    def of(cls, device: DeviceInfo, extents: Iterable[Extent], sizes: SizeClass) -> "Bindings":
         """For these sizes. It is the same for all sizes at which nothing is too large."""
-        step = 2 ** (device.max_binding_bytes.bit_length() - 1)  # so that every offset is aligned
-        needed = {(n, format): format.nbytes(evaluate(n, sizes)) for n, format in extents}
+        limit = device.max_binding_bytes
+        step = 2 ** (limit.bit_length() - 1)  # so that every offset is aligned
         large = [
-            (extent, Segments(-(-nbytes // step), step))
-            for extent, nbytes in needed.items()
-            if nbytes > device.max_binding_bytes
+            ((n, format), Segments(-(-format.nbytes(sizes.exactly(n)) // step), step))
+            for n, format in extents
+            if format.nbytes(sizes.most(n)) > limit and format.nbytes(sizes.exactly(n)) > limit
         ]
         return cls(min(device.max_storage_buffers, METAL_STORAGE_BUFFERS) - 1, frozenset(large))
 

@@ -82,6 +82,7 @@ def _computed(node: Node, op: InlineOp, inputs: list[Value]) -> Value:
     output = ArrayType(node.outputs[0].shape, node.outputs[0].dtype)
 
     def rule(code: Code, index: Index) -> Expr:
+        index = tuple(map(code.within_budget, index, output.shape))
         if isinstance(op, CheckOp):
             condition = inputs[1].at(code, broadcast_index(index, inputs[1].shape))
             code.check(condition, failure_number(node))

@@ -5,12 +5,18 @@ read-only and read-write in a dispatch, even at different offsets.
 """
 
 import bisect
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from sdgraph.base.dims import Sizes
+from sdgraph.base.dims import expression_of
+from sdgraph.base.expressions import Expression, combine, total
+from sdgraph.base.size_class import SizeClass
 from sdgraph.compiler.fusion.fuse import Fused
-from sdgraph.compiler.plan import Buffer, Memory
+from sdgraph.compiler.plan import Role
 from sdgraph.compiler.planning.schedule import Scheduled, Work, launches_in, tensor_bytes
+from sdgraph.compiler.recipe import BufferRecipe
 from sdgraph.kernels.codegen.kernel import STATUS
 from sdgraph.kernels.codegen.values import Tensor
 
@@ -18,30 +24,65 @@ from sdgraph.kernels.codegen.values import Tensor
 _SLACK = 2
 
 
-def assign_buffers(fused: Fused, work: Work, sizes: Sizes) -> dict[Tensor, Buffer]:
+@dataclass(eq=False)
+class Slot:
+    """A buffer that is being planned. It holds `tensors` in turn, and has at `most` these bytes."""
+
+    number: int
+    name: str
+    role: Role
+    tensors: list[Tensor]
+    most: int
+
+    def recipe(self, sizes: SizeClass) -> BufferRecipe:
+        """The buffer, as large as the largest of its tensors."""
+        return BufferRecipe(name=self.name, nbytes=_largest(self.tensors, sizes), role=self.role)
+
+
+Buffers = dict[Tensor, Slot]
+
+
+def assign_buffers(
+    fused: Fused, work: Work, derived: Collection[Tensor], sizes: SizeClass
+) -> Buffers:
     """The buffer of every leaf, every output and every tensor that a launch binds."""
-    buffers = {STATUS: Buffer(STATUS.name, 4, "status")}
+    numbers, temporaries, kept = itertools.count(), itertools.count(), itertools.count()
+
+    def new(tensor: Tensor, name: str, role: Role) -> Slot:
+        return Slot(next(numbers), name, role, [tensor], sizes.most(tensor_bytes(tensor, sizes)))
+
+    buffers = {STATUS: new(STATUS, STATUS.name, "status")}
     for leaf, tensor in fused.leaves.items():
-        fed = leaf.kind == "placeholder"
-        buffers[tensor] = Buffer(
-            leaf.name, tensor_bytes(tensor, sizes), "feed" if fed else "weight"
-        )
+        buffers[tensor] = new(tensor, leaf.name, "feed" if leaf.kind == "placeholder" else "weight")
 
     uses = [*_uses(work), fused.outputs]
     last_use = {tensor: time for time, tensors in enumerate(uses) for tensor in tensors}
-    free: list[Buffer] = []  # by size, and among equals the longest free first
-    count = 0
+    free: list[Slot] = []  # by size, and among equals the longest free first
     for time, tensors in enumerate(uses):
-        for tensor in tensors:
-            if tensor not in buffers:
-                needed = tensor_bytes(tensor, sizes)
-                reused = _take(free, needed)
-                buffers[tensor] = reused or Buffer(f"t{count}", needed, "temporary")
-                count += reused is None
+        for tensor in (tensor for tensor in tensors if tensor not in buffers):
+            if tensor in derived:
+                buffers[tensor] = new(tensor, f"d{next(kept)}", "derived")
+            elif reused := _take(free, sizes.most(tensor_bytes(tensor, sizes))):
+                buffers[tensor] = reused
+                reused.tensors.append(tensor)
+            else:
+                buffers[tensor] = new(tensor, f"t{next(temporaries)}", "temporary")
         for tensor in dict.fromkeys(tensors):
             if last_use[tensor] == time and buffers[tensor].role == "temporary":
-                bisect.insort(free, buffers[tensor], key=lambda buffer: buffer.nbytes)
+                bisect.insort(free, buffers[tensor], key=lambda slot: slot.most)
     return buffers
+
+
+def reserve_bytes(work: Work, buffers: Buffers, sizes: SizeClass) -> Expression:
+    """The bytes of the temporaries that the forward pass writes, and a later phase reads."""
+    launches = list(launches_in(work))
+    forward = {t for item in launches if item.task.phase == "forward" for t in item.launch.writes}
+    kept: defaultdict[Slot, list[Tensor]] = defaultdict(list)
+    for item in launches:
+        for tensor in item.launch.reads if item.task.phase != "forward" else ():
+            if tensor in forward and buffers[tensor].role == "temporary":
+                kept[buffers[tensor]].append(tensor)
+    return total(_largest(tensors, sizes) for tensors in kept.values())
 
 
 def _uses(work: Work) -> Iterator[Sequence[Tensor]]:
@@ -54,28 +95,18 @@ def _uses(work: Work) -> Iterator[Sequence[Tensor]]:
             yield from (held, *_uses(item.body), held)
 
 
-def _take(free: list[Buffer], needed: int) -> Buffer | None:
+def _take(free: list[Slot], needed: int) -> Slot | None:
     """The smallest free buffer that is large enough, or else a slightly smaller one, enlarged."""
-    place = bisect.bisect_left(free, needed, key=lambda buffer: buffer.nbytes)
-    if place < len(free) and free[place].nbytes <= needed * _SLACK:
+    place = bisect.bisect_left(free, needed, key=lambda slot: slot.most)
+    if place < len(free) and free[place].most <= needed * _SLACK:
         return free.pop(place)
-    if place > 0 and free[place - 1].nbytes * _SLACK >= needed:
-        free[place - 1].nbytes = needed
+    if place > 0 and free[place - 1].most * _SLACK >= needed:
+        free[place - 1].most = needed
         return free.pop(place - 1)
     return None
 
 
-def measure(work: Work, buffers: Mapping[Tensor, Buffer], sizes: Sizes) -> Memory:
-    """How much of the buffers' memory is weights, reserve and workspace."""
-    launches = list(launches_in(work))
-    forward = {t for item in launches if item.task.phase == "forward" for t in item.launch.writes}
-    kept: dict[Buffer, int] = {}
-    for item in launches:
-        for tensor in item.launch.reads if item.task.phase != "forward" else ():
-            buffer = buffers[tensor]
-            if tensor in forward and buffer.role == "temporary":
-                kept[buffer] = max(kept.get(buffer, 0), tensor_bytes(tensor, sizes))
-    distinct = set(buffers.values())
-    weights = sum(buffer.nbytes for buffer in distinct if buffer.role == "weight")
-    others = sum(buffer.nbytes for buffer in distinct if buffer.role in ("feed", "temporary"))
-    return Memory(weights, sum(kept.values()), others - sum(kept.values()))
+def _largest(tensors: Iterable[Tensor], sizes: SizeClass) -> Expression:
+    # Not a set of sizes: the sizes of two scratch tensors may differ only in a setting's value.
+    found = (expression_of(tensor_bytes(tensor, sizes)) for tensor in tensors)
+    return combine("max", *{repr(nbytes): nbytes for nbytes in found}.values())

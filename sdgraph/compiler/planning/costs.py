@@ -5,11 +5,14 @@ starting a dispatch count as the operations that would take as long. The estimat
 side, since cutting too finely costs a little speed, and too coarsely the device.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from sdgraph.base.dims import Size, is_nonnegative
+from sdgraph.base.device_info import DeviceInfo
+from sdgraph.base.dims import Size, ceil_divide, is_nonnegative
+from sdgraph.base.size_class import SizeClass
 from sdgraph.compiler.fusion.grouping import Group
 from sdgraph.graph.kinds import EditOp, InlineOp
 from sdgraph.graph.variable import Variable
@@ -23,25 +26,33 @@ _BYTE, _DISPATCH = 4, 10**6
 _LANES = 2048
 
 
-def cost_of(operations: int, invocations: int, traffic: int) -> int:
-    """The cost of a dispatch that does so many operations, and moves `traffic` bytes."""
+def cost_of(work: int, operations_per_work: int, invocations: int, traffic: int) -> int:
+    """The cost of a dispatch. A user's shader states no `work`, so its invocations stand for it."""
+    operations = (work or invocations) * operations_per_work
     return operations * max(_LANES // max(invocations, 1), 1) + _BYTE * traffic + _DISPATCH
 
 
-def cut(launch: Launch, workgroups: int, pieces: int, longest: int) -> Iterator[Launch]:
-    """A generated launch in about `pieces` runs of its workgroups, each at most `longest`.
+def pieces_of(launch: Launch, traffic: int, device: DeviceInfo, sizes: SizeClass) -> int:
+    """Into how many runs of workgroups a launch must be cut. A user's shader cannot be.
 
-    No piece is too small to fill a slow GPU, since it would then end no sooner.
+    No piece is much too small to fill a slow GPU, since it would then end no sooner.
     """
-    filling = -(-_LANES // launch.workgroup_size[0])
-    step = min(max(-(-workgroups // pieces), filling), longest)
-    if step >= workgroups:
-        yield launch
-        return
-    for first in range(0, workgroups, step):
-        count = min(step, workgroups - first)
-        share = launch.work * count // workgroups
-        yield replace(starting_at(launch, first), workgroups=count, work=share)
+    if isinstance(launch.workgroups, tuple):
+        return 1
+    count, size = sizes.most(launch.workgroups), launch.workgroup_size[0]
+    cost = cost_of(sizes.most(launch.work), launch.operations_per_work, count * size, traffic)
+    filling = -(-_LANES // size)
+    pieces = min(-(-cost // device.max_work), -(-sizes.least(launch.workgroups) // filling))
+    # A piece is one row of a grid, since a folded grid rounds up and would run into the next piece.
+    return 1 if pieces <= 1 else max(pieces, -(-count // device.max_workgroups))
+
+
+def cut(launch: Launch, pieces: int) -> Iterator[tuple[Size, Launch]]:
+    """Nearly equal runs of a generated launch's workgroups: the length and the launch of each."""
+    count, work = launch.workgroups, ceil_divide(launch.work, pieces)
+    assert not isinstance(count, tuple)
+    for first, stop in itertools.pairwise(count * n // pieces for n in range(pieces + 1)):
+        yield stop - first, replace(starting_at(launch, first), work=work)
 
 
 def elements_touched(group: Group, tensors: Mapping[Variable, Tensor]) -> dict[Tensor, Size]:

@@ -1,4 +1,4 @@
-"""Schedules each kernel for concrete sizes, and checks its shaders against the device's limits."""
+"""Schedules each kernel for a class of sizes, and checks its shaders against the limits."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Sizes, evaluate
+from sdgraph.base.dims import Size, ceil_divide, expression_of
 from sdgraph.base.dtypes import int32
 from sdgraph.base.errors import LimitError
+from sdgraph.base.expressions import Expression, combine, range_of, total
+from sdgraph.base.size_class import SizeClass
 from sdgraph.base.tables import format_bytes
 from sdgraph.compiler.fusion.fuse import Fused, LoopTask, Task
-from sdgraph.compiler.planning.costs import cost_of, cut
+from sdgraph.compiler.planning.costs import cut, pieces_of
 from sdgraph.kernels.codegen.kernel import Launch
 from sdgraph.kernels.codegen.values import Tensor
 from sdgraph.kernels.templates.loops import GATE_ENTRY, MAX_GATE_ENTRIES, gate_launch
@@ -22,7 +24,8 @@ from sdgraph.kernels.templates.loops import GATE_ENTRY, MAX_GATE_ENTRIES, gate_l
 _MAX_ELEMENTS = (1 << 31) - (1 << 20)
 
 #: Gives the schedule of a task for some sizes.
-Choice = Callable[[Task, Sizes], Hashable]
+Choice = Callable[[Task, SizeClass], Hashable]
+Grid = tuple[Size, Size, Size]
 
 
 @dataclass
@@ -34,24 +37,17 @@ class Scheduled:
 
     task: Task | LoopTask
     launch: Launch
-    grid: tuple[int, int, int]
-    traffic: int = 0
+    grid: Grid
+    traffic: Expression = 0
     gate: tuple[Tensor, int] | None = None
-
-    def cost(self, sizes: Sizes) -> int:
-        """See `costs.py`. All that is known of a user's shader is its invocations."""
-        invocations = math.prod((*self.grid, *self.launch.workgroup_size))
-        work = evaluate(self.launch.work, sizes) or invocations
-        return cost_of(work * self.launch.operations_per_work, invocations, self.traffic)
 
 
 @dataclass
 class ScheduledLoop:
-    """A loop with its count. If it can stop early, `opening` fills its gate before each step."""
+    """A loop. If it can stop early, `opening` fills its gate before each step."""
 
     task: LoopTask
     body: Work
-    count: int | None
     opening: Scheduled | None
 
 
@@ -67,36 +63,36 @@ def launches_in(work: Work) -> Iterator[Scheduled]:
             yield from launches_in([item.opening, *item.body] if item.opening else item.body)
 
 
-def schedule(fused: Fused, device: DeviceInfo, sizes: Sizes, choose: Choice | None) -> Work:
+def schedule(fused: Fused, device: DeviceInfo, sizes: SizeClass, choose: Choice | None) -> Work:
     """The launches that have anything to do. `choose` overrides the kernels' own rules."""
     for size, node in fused.largest.items():
-        if evaluate(size, sizes) > _MAX_ELEMENTS:
+        if sizes.most(size) > _MAX_ELEMENTS:
             raise LimitError(
-                f"{node.origin} ranges over {evaluate(size, sizes):,} elements, but a kernel can "
+                f"{node.origin} ranges over {sizes.most(size):,} elements, but a kernel can "
                 f"index only {_MAX_ELEMENTS:,}; use a smaller batch\n  at {node.location}"
             )
     return list(_Scheduler(device, sizes, choose).all(fused.tasks, None))
 
 
-def tensor_bytes(tensor: Tensor, sizes: Sizes) -> int:
+def tensor_bytes(tensor: Tensor, sizes: SizeClass) -> Size:
     """The bytes of a tensor's buffer, which WebGPU does not allow to be empty."""
-    return tensor.format.nbytes(evaluate(tensor.size, sizes)) or 16
+    return 16 if sizes.is_zero(tensor.size) else tensor.nbytes
 
 
-def bound_ranges(launch: Launch, sizes: Sizes) -> Iterator[tuple[int, int]]:
+def bound_ranges(launch: Launch, sizes: SizeClass) -> Iterator[tuple[int, Expression]]:
     """The offset and the bytes of each storage binding."""
     seen: Counter[Tensor] = Counter()
     for tensor in launch.reads + launch.writes:
         step = tensor.segments.nbytes
-        rest = tensor_bytes(tensor, sizes) - seen[tensor] * step
-        yield seen[tensor] * step, min(rest, step or rest)
+        rest = expression_of(tensor_bytes(tensor, sizes) - seen[tensor] * step)
+        yield seen[tensor] * step, combine("min", rest, step) if step else rest
         seen[tensor] += 1
 
 
 @dataclass
 class _Scheduler:
     device: DeviceInfo
-    sizes: Sizes
+    sizes: SizeClass
     choose: Choice | None
 
     def all(
@@ -105,41 +101,31 @@ class _Scheduler:
         for task in tasks:
             if isinstance(task, Task):
                 yield from self.task(task)
-            elif task.steps is None or evaluate(task.steps, self.sizes):
+            elif task.steps is None or not self.sizes.is_zero(task.steps):
                 yield self.loop(task, gate)
 
     def task(self, task: Task) -> Iterator[Scheduled]:
         device, sizes = self.device, self.sizes
-        if not any(evaluate(tensor.size, sizes) for tensor in task.outputs):
+        if all(sizes.is_zero(tensor.size) for tensor in task.outputs):
             return
         chosen = self.choose(task, sizes) if self.choose else task.kernel.schedule(device, sizes)
         for launch in task.launches(chosen):
             grid = _grid(launch, device, sizes)
-            _check_limits(task.name, launch, grid, device, sizes)
-            if all(grid):
-                yield from self.within_watchdog(
-                    Scheduled(task, launch, grid, _traffic(task, launch, sizes))
-                )
-
-    def within_watchdog(self, whole: Scheduled) -> Iterator[Scheduled]:
-        """The launch, in pieces if it costs too much. A user's shader cannot be cut."""
-        pieces, workgroups = (
-            -(-whole.cost(self.sizes) // self.device.max_work),
-            whole.launch.workgroups,
-        )
-        if pieces == 1 or isinstance(workgroups, tuple):
-            yield whole
-            return
-        count = evaluate(workgroups, self.sizes)
-        for launch in cut(whole.launch, count, pieces, self.device.max_workgroups):
-            grid = _grid(launch, self.device, self.sizes)
-            yield Scheduled(whole.task, launch, grid, whole.traffic * math.prod(grid) // count)
+            _check_limits(task.name, launch, sizes.largest(grid), device, sizes)
+            if any(map(sizes.is_zero, grid)):
+                continue
+            traffic = _traffic(task, launch)
+            pieces = pieces_of(launch, range_of(traffic, sizes.ranges)[1], device, sizes)
+            if pieces == 1:
+                yield Scheduled(task, launch, grid, traffic)
+            else:
+                for workgroups, piece in cut(launch, pieces):
+                    yield Scheduled(task, piece, (workgroups, 1, 1), combine("//", traffic, pieces))
 
     def loop(self, task: LoopTask, outer: Tensor | None) -> ScheduledLoop:
         """A gate governs the launches that no inner gate does. Gates themselves always run."""
-        count = None if task.steps is None else evaluate(task.steps, self.sizes)
         if task.flag is None:
-            return ScheduledLoop(task, list(self.all(task.body, outer)), count, None)
+            return ScheduledLoop(task, list(self.all(task.body, outer)), None)
         gate = Tensor((), int32, "gate")
         body = list(self.all(task.body, gate))
         governed = [x for x in launches_in(body) if x.gate is None and isinstance(x.task, Task)]
@@ -153,27 +139,28 @@ class _Scheduler:
             item.gate = gate, entry
         conditions, grids = [task.flag, *([outer] if outer else [])], [x.grid for x in governed]
         opening = gate_launch(conditions, gate, grids, self.device.workgroup_size or 32)
-        return ScheduledLoop(task, body, count, Scheduled(task, opening, (1, 1, 1)))
+        return ScheduledLoop(task, body, Scheduled(task, opening, (1, 1, 1)))
 
 
-def _traffic(task: Task, launch: Launch, sizes: Sizes) -> int:
-    def moved(tensor: Tensor) -> int:
-        touched = evaluate(task.touched.get(tensor, tensor.size), sizes)
-        return tensor.format.nbytes(min(touched, evaluate(tensor.size, sizes)))
+def _traffic(task: Task, launch: Launch) -> Expression:
+    def moved(tensor: Tensor) -> Expression:
+        touched, whole = task.touched.get(tensor, tensor.size), expression_of(tensor.nbytes)
+        if touched == tensor.size:
+            return whole
+        return combine("min", whole, expression_of(tensor.format.nbytes(touched)))
 
-    return sum(map(moved, {*launch.reads, *launch.writes}))
+    return total(map(moved, dict.fromkeys(launch.reads + launch.writes)))
 
 
-def _grid(launch: Launch, device: DeviceInfo, sizes: Sizes) -> tuple[int, int, int]:
+def _grid(launch: Launch, device: DeviceInfo, sizes: SizeClass) -> Grid:
     if isinstance(launch.workgroups, tuple):
         return launch.workgroups
-    count = evaluate(launch.workgroups, sizes)
-    rows = max(-(-count // device.max_workgroups), 1)
-    return -(-count // rows), rows, 1
+    rows = max(-(-sizes.most(launch.workgroups) // device.max_workgroups), 1)
+    return ceil_divide(launch.workgroups, rows), rows, 1
 
 
 def _check_limits(
-    name: str, launch: Launch, grid: tuple[int, int, int], device: DeviceInfo, sizes: Sizes
+    name: str, launch: Launch, grid: tuple[int, ...], device: DeviceInfo, sizes: SizeClass
 ) -> None:
     tensors = launch.reads + launch.writes
     if len(tensors) > device.max_storage_buffers:
@@ -194,7 +181,8 @@ def _check_limits(
             f"{name} needs {grid} workgroups, but {device.name} allows {device.max_workgroups} "
             "along each axis"
         )
-    for tensor, (_, nbytes) in zip(tensors, bound_ranges(launch, sizes), strict=True):
+    for tensor in tensors:
+        nbytes = tensor.segments.nbytes or sizes.most(tensor.nbytes)
         if nbytes > device.max_binding_bytes:
             raise LimitError(
                 f"{name} needs {tensor.name!r}, of {format_bytes(nbytes)}, in one binding, but "

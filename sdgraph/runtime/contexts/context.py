@@ -238,7 +238,7 @@ class Context:
                 "a small max_steps, or run its executor by itself"
             )
         reads = {}
-        for x in runner.planner.signature.read:
+        for x in runner.signature.read:
             if isinstance(data := fed[x], DeviceArray):
                 self._stored(data, f"the feed for {x.name!r}")
                 reads[data] = f"feed {x.name!r}"

@@ -36,7 +36,7 @@ class Call(NamedTuple):
         """A guess, since all that is known of its work is its invocations and its bindings."""
         invocations = math.prod(self.grid) * self.workgroup_size
         traffic = sum(x.nbytes for x in self.arguments if isinstance(x, Binding))
-        return cost_of(invocations * Launch.operations_per_work, invocations, traffic)
+        return cost_of(0, Launch.operations_per_work, invocations, traffic)
 
 
 class Batch:

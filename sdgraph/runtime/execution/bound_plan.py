@@ -5,23 +5,20 @@ loop over what is made here.
 """
 
 import itertools
-from collections import Counter
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from sdgraph.base.dtypes import Array, int32
-from sdgraph.compiler.plan import Buffer, Dispatch, Loop, Plan, Step
+from sdgraph.compiler.plan import Dispatch, Loop, Plan, Step
 from sdgraph.kernels.templates.loops import GATE_ENTRY
 from sdgraph.runtime.device.check_status import Status
 from sdgraph.runtime.device.commands import Commands, Stored
 from sdgraph.runtime.device.gpu import ALIGNMENT, Access, Binding, Gpu, Pipeline
 from sdgraph.runtime.device.memory import Handle
+from sdgraph.runtime.execution.buffer_pool import Pool
 from sdgraph.runtime.execution.device_weights import Weight
-
-#: The buffers of an executor's plans, by size and number. Plans run one at a time, and share them.
-Pool = MutableMapping[tuple[int, int], Handle]
 
 #: A loop that can stop early is encoded whole if it has at most this many rounds.
 _SHORT_LOOP = 128
@@ -48,20 +45,18 @@ class BoundPlan:
         self.has_checks = any(buffer.role == "status" for buffer in written)
         used = [b for step in plan.dispatches for b in step.reads + step.writes]
         buffers = list(dict.fromkeys([*plan.leaves.values(), *plan.outputs, *used]))
-        slots = _slots([buffer for buffer in buffers if buffer.role in ("feed", "temporary")])
         held = {leaf: buffer for leaf, buffer in plan.leaves.items() if buffer.role == "weight"}
         new = [b.nbytes for leaf, b in held.items() if not Weight.existing(leaf, gpu)]
-        gpu.memory.reserve(
-            sum(new) + sum(slot[0] for slot in slots.values() if slot not in pool), "the plan"
-        )
-
+        once = [step for step in plan.dispatches if step.once]
+        self._derived = pool.derived(once)
+        self.handles = pool.take(buffers, self._derived, besides=sum(new))
         self.weights = {leaf: Weight.of(leaf, gpu) for leaf in held}
-        self.handles = {buffer: self.weights[leaf].stored.buffer for leaf, buffer in held.items()}
+        self.handles |= {buffer: self.weights[leaf].stored.buffer for leaf, buffer in held.items()}
         self.handles |= {
             buffer: status.word.buffer for buffer in buffers if buffer.role == "status"
         }
-        for buffer, slot in slots.items():
-            self.handles[buffer] = pool[slot] = pool.get(slot) or gpu.allocate(slot[0])
+        sources = {buffer for step in once for buffer in step.reads}
+        self._sources = [self.weights[leaf] for leaf, buffer in held.items() if buffer in sources]
         self.updated = [self.weights[leaf] for leaf, buffer in held.items() if buffer in written]
         updating = [n for n, step in enumerate(plan.steps) if _updates(step)]
         self._first_update = min(updating, default=len(plan.steps))
@@ -76,24 +71,40 @@ class BoundPlan:
         if self._table and self._table[0].period.dropped:
             self._gpu.write(*self._table)
 
-    def encode(self, commands: Commands) -> None:
+    def encode(self, commands: Commands, *, derive: bool = True) -> None:
         """Add one run of the plan to `commands`. If it `waits`, this submits and reads back too.
 
         Ctrl-C may stop it up to its first update, which comes after every loop. So a run applies
         all of its updates, or none.
+
+        The `once` dispatches are left out unless it is to `derive`.
         """
+        if derive:
+            self._derived.versions = None
         self._expect_checks()
         for number, step in enumerate(self.plan.steps):
             if number <= self._first_update:
                 commands.stop_if_interrupted()
-            if isinstance(step, Dispatch):
-                commands.dispatch(*self._calls[step])
-            elif isinstance(step, Loop):
+            if isinstance(step, Loop):
                 self._encode_loop(commands, step)
-            else:
+            elif not isinstance(step, Dispatch):
                 commands.barrier()
+            elif derive or not step.once:
+                commands.dispatch(*self._calls[step])
             if number == self._first_update:
                 commands.on_submit(self._mark_updated)
+
+    def derived_is_current(self) -> bool:
+        """Whether the results of the `once` dispatches still hold. Ask after `refresh`."""
+        lost = any(handle.period.dropped for handle in self._derived.handles.values())
+        return not lost and self._derived.versions == [x.version for x in self._sources]
+
+    def keep_derived(self) -> None:
+        """Note that the `once` dispatches have been submitted."""
+        if self._derived.versions is None:
+            self._derived.versions = [x.version for x in self._sources]
+            for handle in self._derived.handles.values():
+                self._gpu.note_write(handle)
 
     def call(self, step: Dispatch) -> tuple[Pipeline, Handle, tuple[int, int, int], int]:
         """The arguments that run one dispatch alone, whatever its gate says."""
@@ -164,18 +175,6 @@ class BoundPlan:
             step.cost,
             not step.work,
         )
-
-
-def _slots(buffers: Sequence[Buffer]) -> dict[Buffer, tuple[int, int]]:
-    """A place in the pool for each buffer. Sizes are rounded up, so that near ones coincide."""
-    taken: Counter[int] = Counter()
-    slots = {}
-    for buffer in buffers:
-        step = max(2 ** buffer.nbytes.bit_length() // 8, ALIGNMENT)  # wastes at most a quarter
-        size = -(-buffer.nbytes // step) * step
-        slots[buffer] = size, taken[size]
-        taken[size] += 1
-    return slots
 
 
 def _updates(step: Step) -> bool:

@@ -85,7 +85,12 @@ class Signature:
         }
 
     def shapes(self, feeds: Feeds | None) -> Shapes:
-        """The shapes of the feeds that matter, where a tuple of ints stands for an array."""
+        """The shapes of the feeds that matter, where a tuple of ints stands for an array.
+
+        A placeholder whose shape is static needs no feed.
+        """
+        static = {x: x.shape for x in self.read if _is_shape(x.shape)}
+        feeds = static | by_placeholder(self._graph, feeds)
         return {
             x: tuple(map(int, data)) if _is_shape(data) else _convert(x, data).shape
             for x, data in self._relevant(feeds).items()

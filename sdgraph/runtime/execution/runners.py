@@ -2,77 +2,38 @@
 
 from __future__ import annotations
 
-import gc
+import random
 import threading
-import weakref
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache, partial
-from typing import NamedTuple
+from collections.abc import Hashable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from sdgraph.base.device_info import DeviceInfo
-from sdgraph.base.dims import Sizes
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import LimitError
 from sdgraph.base.shapes import evaluate_shape
-from sdgraph.compiler.fusion.bindings import Bindings, extents_of
 from sdgraph.compiler.fusion.build_kernel import failure_number
-from sdgraph.compiler.fusion.fuse import fuse
-from sdgraph.compiler.pipeline import lower, make_plan
-from sdgraph.compiler.plan import Plan
-from sdgraph.compiler.planning.schedule import Choice
+from sdgraph.compiler.pipeline import lower
+from sdgraph.compiler.planner import Planner
 from sdgraph.compiler.program import Program
 from sdgraph.graph.kinds import CheckOp
 from sdgraph.kernels.codegen.storage import to_stored
 from sdgraph.runtime.device.arrays import DeviceArray
 from sdgraph.runtime.device.check_status import Verdict, merged
 from sdgraph.runtime.device.commands import Commands, Stored, Watched, staging_offsets
-from sdgraph.runtime.devices import Device
-from sdgraph.runtime.execution.bound_plan import BoundPlan, Pool
+from sdgraph.runtime.execution.bound_plan import BoundPlan
+from sdgraph.runtime.execution.buffer_pool import Pool
 from sdgraph.runtime.execution.device_weights import status_of
 from sdgraph.runtime.execution.feeds import Fed, Feeds, Signature
 from sdgraph.runtime.execution.numpy_evaluator import check_failure, evaluate
 from sdgraph.runtime.execution.profile import Profile, measure
 
-#: The sets of sizes whose plans an executor keeps.
-_KEPT_PLANS = 16
+if TYPE_CHECKING:
+    from sdgraph.runtime.devices import Device
 
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """What planning makes is nearly all kept, so rescanning it would only cost a third more."""
-    if not gc.isenabled():  # by the user, or by a thread that will enable it again
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
-class Planner:
-    """A program lowered for a kind of device, which makes a plan for any sizes.
-
-    It is fused once, and again only for sizes at which a tensor outgrows a binding.
-    """
-
-    @_collector_paused()
-    def __init__(
-        self, declared: Program, training: bool, info: DeviceInfo, check_nan: bool = False
-    ) -> None:
-        self.program = lower(declared, training=training, check_nan=check_nan)
-        self.signature = Signature(declared, self.program)
-        self._info, self._extents = info, extents_of(self.program)
-        self._fuse = lru_cache(_KEPT_PLANS)(partial(fuse, self.program))
-
-    @_collector_paused()
-    def plan(self, sizes: Sizes, choose: Choice | None = None) -> Plan:
-        """The plan for the values of the symbols."""
-        fused = self._fuse(Bindings.of(self._info, self._extents, sizes))
-        return make_plan(fused, self._info, sizes, choose)
+#: An executor keeps plans for as many shapes as have this many dispatches in all, within bounds.
+_KEPT_DISPATCHES, _FEWEST_PLANS, _MOST_PLANS = 1 << 14, 16, 1024
 
 
 class Ready(NamedTuple):
@@ -88,7 +49,8 @@ class GpuRunner:
     def __init__(self, planner: Planner, device: Device) -> None:
         self.planner, self._device, self._gpu = planner, device, device.gpu
         self.program = planner.program
-        self._pool: Pool = weakref.WeakValueDictionary()
+        self.signature = Signature(planner.declared, planner.program)
+        self._pool = Pool(self._gpu)
         self._ready: dict[Hashable, Ready] = {}
         self._preparing = threading.Lock()
         checks = [node for node in planner.program.all_nodes() if isinstance(node.op, CheckOp)]
@@ -106,12 +68,14 @@ class GpuRunner:
             if fetch:
                 self._gpu.staging(staging_offsets(ready.outputs)[-1])
             commands = Commands(self._gpu)
-            self.encode(commands, ready, fed, repeat)
+            self.encode(commands, ready, fed, repeat, alone=True)
             if fetch:
-                return commands.submit(ready.outputs, self._checks(fed))
-            self.copy_outputs(commands, ready, fed, results)
-            commands.submit()
-            return results
+                fetched = commands.submit(ready.outputs, self._checks(fed))
+            else:
+                self.copy_outputs(commands, ready, fed, results)
+                commands.submit()
+            ready.bound.keep_derived()
+            return fetched if fetch else results
 
     def profile(self, feeds: Feeds | None, rounds: int) -> Profile:
         """Time the dispatches, then put back the values that they updated."""
@@ -139,24 +103,29 @@ class GpuRunner:
             x: data.numpy()
             if isinstance(data, DeviceArray) and data.device is not self._device
             else data
-            for x, data in self.planner.signature.convert(feeds).items()
+            for x, data in self.signature.convert(feeds).items()
         }
 
     def prepare(self, fed: Fed) -> Ready:
         """The bound plan for the shapes of these feeds. Call it without holding the device."""
         key = tuple((id(x), data.shape) for x, data in fed.items())
         with self._preparing:
-            ready = self._ready.pop(key, None) or self._bind(fed)
-            self._ready[key] = ready
+            ready = self._ready[key] = self._ready.get(key) or self._bind(fed)
         for weight in ready.bound.weights.values():
             weight.fetch_if_stale()
         return ready
 
-    def encode(self, commands: Commands, ready: Ready, fed: Fed, repeat: int = 1) -> None:
-        """Add the run to `commands`. Host feeds take effect before the whole next submission."""
+    def encode(
+        self, commands: Commands, ready: Ready, fed: Fed, repeat: int = 1, alone: bool = False
+    ) -> None:
+        """Add the run to `commands`. Host feeds take effect before the whole next submission.
+
+        Unless it is `alone` there, an earlier command may change a weight, so nothing that was
+        derived from weights is used again.
+        """
         bound = ready.bound
         bound.refresh()
-        for x in self.planner.signature.read:
+        for x in self.signature.read:
             data, target = fed[x], bound.handles[bound.plan.leaves[x]]
             if isinstance(data, DeviceArray):
                 commands.copy(data.stored.buffer, target, data.stored.nbytes)
@@ -164,8 +133,9 @@ class GpuRunner:
                 self._gpu.write(target, to_stored(data))
         if bound.updated:
             self._status.inherit(commands, self._checks(fed))
-        for _ in range(repeat):
-            bound.encode(commands)
+        derive = not (alone and bound.derived_is_current())
+        for done in range(repeat):
+            bound.encode(commands, derive=derive and not done)
 
     def new_outputs(self, ready: Ready) -> list[DeviceArray]:
         """Arrays for the caller to keep, since the plan's own buffers are reused."""
@@ -190,10 +160,12 @@ class GpuRunner:
 
     def _bind(self, fed: Fed) -> Ready:
         program = self.program
-        sizes = self.planner.signature.sizes({x: data.shape for x, data in fed.items()})
-        plan = self.planner.plan(sizes, self._device.choose_schedule)
-        if len(self._ready) >= _KEPT_PLANS:
-            del self._ready[next(iter(self._ready))]
+        sizes = self.signature.sizes({x: data.shape for x, data in fed.items()})
+        plan = self.planner.plan(sizes)
+        room = max(_KEPT_DISPATCHES // max(len(plan.dispatches), 1), _FEWEST_PLANS)
+        if len(self._ready) >= min(room, _MOST_PLANS):
+            # Dropping the oldest would make every run a miss, in a cycle that is one too long.
+            del self._ready[random.SystemRandom().choice(list(self._ready))]
         with self._gpu.locked():
             try:
                 bound = BoundPlan(plan, self._gpu, self._pool, self._status)

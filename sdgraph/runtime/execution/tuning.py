@@ -22,9 +22,11 @@ from sdgraph.base.dims import Sizes
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import DeviceError, LimitError
 from sdgraph.base.shapes import evaluate_shape
+from sdgraph.base.size_class import SizeClass
 from sdgraph.base.version import __version__
 from sdgraph.compiler.fusion.fuse import Fused, Task
-from sdgraph.compiler.pipeline import make_plan
+from sdgraph.compiler.planning.write_recipe import write_recipe
+from sdgraph.compiler.recipe import bind
 from sdgraph.kernels.codegen.kernel import STATUS
 from sdgraph.kernels.codegen.storage import to_stored
 from sdgraph.kernels.codegen.values import Tensor
@@ -32,6 +34,7 @@ from sdgraph.runtime.device.check_status import Status
 from sdgraph.runtime.device.commands import Commands, Stored
 from sdgraph.runtime.device.gpu import Gpu
 from sdgraph.runtime.execution.bound_plan import BoundPlan
+from sdgraph.runtime.execution.buffer_pool import Pool
 
 _ROUNDS = 5
 #: A candidate must take at most this share of the best time so far, or noise would choose.
@@ -49,19 +52,19 @@ class Tuner:
         self.path = Path(folder, f"schedules-{_digest((info, __version__))}.json")
         self._winners = self._read()
 
-    def choose(self, task: Task, sizes: Sizes) -> Hashable:
+    def choose(self, task: Task, sizes: SizeClass) -> Hashable:
         """The best schedule for sizes of about this magnitude."""
         default: Hashable = task.kernel.schedule(self._info, sizes)
         candidates: list[Hashable] = list(
             dict.fromkeys([default, *task.kernel.candidates(self._info, sizes)])
         )
         launches = task.launches(default)
-        work = sum(evaluate_shape(tuple(launch.work for launch in launches), sizes))
+        work = sum(sizes.most(launch.work) for launch in launches)
         if len(candidates) == 1 or work < _LEAST_WORK:
             return default
         key = _digest(([launch.source for launch in launches], len(candidates), work.bit_length()))
         if self._winners.get(key) not in range(len(candidates)):
-            self._winners[key] = self._race(task, candidates, sizes)
+            self._winners[key] = self._race(task, candidates, sizes.fed)
             self._write()
         return candidates[self._winners[key]]
 
@@ -87,10 +90,11 @@ class Tuner:
         self, task: Task, schedule: Hashable, data: dict[Tensor, Array], sizes: Sizes
     ) -> tuple[float, list[Array]]:
         """The least time of a schedule, and its results."""
-        plan = make_plan(Fused([task], {}, list(data), {}), self._info, sizes, lambda *_: schedule)
+        alone, exact = Fused([task], {}, list(data), {}), SizeClass(sizes, exact=True)
+        plan = bind(write_recipe(alone, self._info, exact, lambda *_: schedule), sizes, [])
         with self._gpu.locked():
-            bound, commands = BoundPlan(plan, self._gpu, {}, Status(self._gpu)), Commands(self._gpu)
-            stored = {}
+            bound = BoundPlan(plan, self._gpu, Pool(self._gpu), Status(self._gpu))
+            commands, stored = Commands(self._gpu), {}
             for (tensor, array), buffer in zip(data.items(), plan.outputs, strict=True):
                 stored[tensor] = Stored(bound.handles[buffer], array.shape, array.dtype)
                 self._gpu.write(bound.handles[buffer], to_stored(array))
