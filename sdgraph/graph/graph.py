@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import secrets
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -72,7 +72,7 @@ class Graph:
         #: The user's own, for what should live as long as the graph. It is not saved.
         self.attachments: dict[Hashable, Any] = {}
         #: The cache of `sd.run`. An executor refers to its graph, so a weak map would free neither.
-        self._executors: dict[Hashable, Any] = {}
+        self._executors: Callable[..., Any] | None = None
         #: For each device, the word in which the checks of this graph record a failure.
         self._statuses: dict[Hashable, Any] = {}
         #: Held to change or read several values as one. Take it before a device's lock.

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from sdgraph.base.device_info import DeviceInfo
+from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import ConfigError, DeviceError, DTypeError, GraphError, ShapeError
 from sdgraph.compiler.plan import Plan
 from sdgraph.compiler.planner import Planner
@@ -25,7 +25,8 @@ from sdgraph.runtime.execution.runners import GpuRunner, NumpyRunner
 
 #: The executors that `run` keeps for each graph.
 _KEPT_EXECUTORS = 16
-_caching = threading.Lock()
+
+Key = TypeVar("Key")
 
 
 class Executor:
@@ -131,6 +132,26 @@ class Executor:
         return self._planners[target]
 
 
+@overload
+def run(
+    outputs: Variable, feeds: Feeds | None = None, *, device: Any = None, training: bool = False
+) -> Array: ...
+@overload
+def run(
+    outputs: Mapping[Key, Variable],
+    feeds: Feeds | None = None,
+    *,
+    device: Any = None,
+    training: bool = False,
+) -> dict[Key, Array]: ...
+@overload
+def run(
+    outputs: Sequence[Variable],
+    feeds: Feeds | None = None,
+    *,
+    device: Any = None,
+    training: bool = False,
+) -> Sequence[Array]: ...
 def run(
     outputs: Any, feeds: Feeds | None = None, *, device: Any = None, training: bool = False
 ) -> Any:
@@ -139,16 +160,14 @@ def run(
     if not structure.variables:
         return structure.pack([])
     graph, device = graph_of(*structure.variables), as_device(device)
-    key = (device, bool(training), len(graph.updates), *map(id, structure.variables))
-    with _caching:
-        kept: dict[Hashable, Executor] = graph._executors
-        executor = kept.pop(key, None)
-        kept[key] = executor = executor or Executor(
-            structure.variables, device=device, training=training
-        )
-        if len(kept) > _KEPT_EXECUTORS:
-            del kept[next(iter(kept))]
+    graph._executors = graph._executors or lru_cache(_KEPT_EXECUTORS)(_executor)
+    executor = graph._executors(device, bool(training), len(graph.updates), *structure.variables)
     return structure.pack(executor.run(feeds))
+
+
+def _executor(device: Device, training: bool, updates: int, *outputs: Variable) -> Executor:
+    """The count of the graph's `updates` is only part of the cache's key."""
+    return Executor(list(outputs), device=device, training=training)
 
 
 def _new_value(state: Variable, value: Operand) -> Variable:

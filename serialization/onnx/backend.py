@@ -4,7 +4,8 @@ A graph's shapes cannot depend on data. So where a model is fed a shape or axes,
 it again for each value of those inputs, and only of those.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import onnx
 from onnx import ModelProto, NodeProto, helper
 from onnx.backend import base
 
-from sdgraph.base.dtypes import Array, to_array
+from sdgraph.base.dtypes import Array, DType, to_array
 from sdgraph.base.errors import DeviceError, DTypeError, FeedError, FormatError, UnsupportedError
 from sdgraph.runtime.devices import Device, as_device
 from sdgraph.runtime.executor import Executor
@@ -40,9 +41,9 @@ class PreparedModel(base.BackendRep):
         self._results = base.namedtupledict("Outputs", [output.name for output in graph.output])
         self.fixed_inputs: set[str] = set()
         self._fixed_shapes = False
-        self._executors: dict[Hashable, Executor] = {}
+        self._executors = lru_cache(_KEPT_EXECUTORS)(self._import)
         try:
-            self._executors[()] = self._import({}, {})
+            self._executors((), ())
         except NotKnownError as error:
             self._fix_more(error)
 
@@ -61,16 +62,17 @@ class PreparedModel(base.BackendRep):
                 return self._results(*executor.run(fed))
 
     def _executor(self, values: Mapping[str, Array], fed: Mapping[str, Array]) -> Executor:
-        shapes = {name: fed[name].shape for name in sorted(fed)} if self._fixed_shapes else {}
-        key = (*((name, x.shape, x.tobytes()) for name, x in values.items()), *shapes.items())
-        executor = self._executors.pop(key, None) or self._import(shapes, values)
-        self._executors[key] = executor
-        if len(self._executors) > _KEPT_EXECUTORS:
-            del self._executors[next(iter(self._executors))]
-        return executor
+        shapes = tuple((name, fed[name].shape) for name in sorted(fed) if self._fixed_shapes)
+        frozen = tuple((name, x.dtype, x.shape, x.tobytes()) for name, x in values.items())
+        return self._executors(shapes, frozen)
 
-    def _import(self, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Array]) -> Executor:
-        graph = import_model(self._source, False, shapes, values)
+    def _import(
+        self,
+        shapes: tuple[tuple[str, Sequence[int]], ...],
+        frozen: tuple[tuple[str, DType, Sequence[int], bytes], ...],
+    ) -> Executor:
+        values = {name: np.ndarray(shape, dtype, data) for name, dtype, shape, data in frozen}
+        graph = import_model(self._source, False, dict(shapes), values)
         return Executor(graph.outputs, device=self.device)
 
     def _fix_more(self, error: NotKnownError) -> None:

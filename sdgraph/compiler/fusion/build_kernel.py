@@ -22,7 +22,7 @@ from sdgraph.kernels.templates.reduction import Rows
 from sdgraph.kernels.templates.user_shader import UserKernel
 
 
-def describe(
+def build_kernel(
     group: Group, tensors: Mapping[Variable, Tensor], stored: Collection[Variable]
 ) -> Kernel[Any]:
     """The kernel that loads the group's inputs from `tensors`, and stores its `stored` values."""

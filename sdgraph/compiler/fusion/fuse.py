@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from sdgraph.base.dims import Size
@@ -10,7 +11,7 @@ from sdgraph.base.dtypes import DType, float64
 from sdgraph.base.errors import UnsupportedError
 from sdgraph.base.shapes import Shape
 from sdgraph.compiler.fusion.bindings import Bindings
-from sdgraph.compiler.fusion.build_kernel import describe
+from sdgraph.compiler.fusion.build_kernel import build_kernel
 from sdgraph.compiler.fusion.grouping import Group, group_pieces
 from sdgraph.compiler.fusion.inlining import find_pieces, underlying
 from sdgraph.compiler.fusion.kernel_dedup import Form, form_of, rebound
@@ -35,7 +36,7 @@ class Task:
 
     Attributes:
         touched: for some of its tensors, at most how many of their elements it reads or writes.
-        twin: an earlier task with the same shaders, and a map from its tensors to this task's.
+        original: an earlier task with the same shaders, and a map from its tensors to this one's.
     """
 
     name: str
@@ -43,21 +44,17 @@ class Task:
     kernel: Kernel[Any]
     outputs: Sequence[Tensor]
     touched: Mapping[Tensor, Size] = field(default_factory=dict)
-    twin: "tuple[Task, Mapping[Tensor, Tensor]] | None" = None
-    _printed: dict[Hashable, list[Launch]] = field(default_factory=dict)
+    original: "tuple[Task, Mapping[Tensor, Tensor]] | None" = None
 
-    def launches(self, schedule: Hashable) -> list[Launch]:
-        """The kernel's shaders, which are kept for a few schedules."""
-        found = self._printed.get(schedule)
-        if found is None:
-            if len(self._printed) >= _KEPT_SCHEDULES:
-                self._printed.clear()
-            found = self._printed[schedule] = (
-                rebound(self.twin[0].launches(schedule), self.twin[1])
-                if self.twin
-                else self.kernel.launches(schedule)
-            )
-        return found
+    def __post_init__(self) -> None:
+        #: Gives the kernel's shaders for a schedule, and keeps those of the last few.
+        self.launches = lru_cache(_KEPT_SCHEDULES)(self._print)
+
+    def _print(self, schedule: Hashable) -> list[Launch]:
+        if self.original is None:
+            return self.kernel.launches(schedule)
+        task, tensors = self.original
+        return rebound(task.launches(schedule), tensors)
 
     def __str__(self) -> str:
         made = ", ".join(f"{tensor.name}{list(tensor.shape)}" for tensor in self.outputs)
@@ -167,12 +164,12 @@ def _fuse(
         if not isinstance(node.op, PrimitiveOp):  # a user's shader reads its buffers as they are
             unpacked = _unpack([tensors[x] for x in step.inputs], bindings, tasks, phase)
             bound = {x: unpacked.get(tensors[x], tensors[x]) for x in (*step.inputs, *step.made)}
-        kernel, touched = describe(step, bound, stored), elements_touched(step, bound)
+        kernel, touched = build_kernel(step, bound, stored), elements_touched(step, bound)
         tasks.append(task := Task(_name(step), phase, kernel, written, touched))
         if form := form_of(step, tensors, stored):
             first, its = firsts.setdefault(form.key, (task, form))
             if first is not task:
-                task.twin = first, dict(zip(its.tensors, form.tensors, strict=True))
+                task.original = first, dict(zip(its.tensors, form.tensors, strict=True))
     return tasks, [tensors[output] for output in outputs]
 
 

@@ -1,7 +1,7 @@
 """Finds kernels that differ only in the tensors that they bind, as a deep network's layers do.
 
-Printing shaders is most of planning, and twins print once. A `Form` must hold everything that
-`describe` looks at, so that equal forms give equal text.
+Printing shaders is most of planning, and such kernels print once. A `Form` must hold all that
+`build_kernel` looks at, so that equal forms give equal text.
 """
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -52,7 +52,7 @@ def form_of(
 
 
 def rebound(launches: Sequence[Launch], tensors: Mapping[Tensor, Tensor]) -> list[Launch]:
-    """A twin's launches on other tensors, and with scratch memory of their own."""
+    """A kernel's launches for its duplicate: on other tensors, with scratch memory of their own."""
     bound = (tensor for launch in launches for tensor in launch.reads + launch.writes)
     own = {tensor: replace(tensor) for tensor in bound} | {STATUS: STATUS, **tensors}
     return [

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 from sdgraph.base.dtypes import Array
@@ -82,7 +82,7 @@ class Gpu:
         self._receipts = Receipts()
         self._work_ahead = _WORK_AHEAD_IN_SOFTWARE if is_software(raw.adapter) else _WORK_AHEAD
         self._queued_memory = self._queued_work = 0.0
-        self._pipelines: dict[tuple[str, tuple[Access, ...]], Pipeline] = {}
+        self._pipelines = lru_cache(_KEPT_PIPELINES)(self._compile_and_count)
         self._layouts: dict[tuple[Access, ...], tuple[Any, Any]] = {}
         self._staging: Handle | None = None
         atexit.register(self._finish_work)
@@ -165,14 +165,12 @@ class Gpu:
 
     def pipeline(self, source: str, accesses: tuple[Access, ...], name: str) -> Pipeline:
         """The pipeline for a shader's text, compiled once. `name` is for the error message."""
-        key = (source, accesses)
-        if key not in self._pipelines:
-            pipeline = self._compile(source, accesses, name)
-            if len(self._pipelines) >= _KEPT_PIPELINES:
-                del self._pipelines[next(iter(self._pipelines))]
-            self._pipelines[key] = pipeline
-            self.counters["pipelines"] += 1
-        return self._pipelines[key]
+        import wgpu
+
+        try:
+            return self._pipelines(source, accesses)
+        except wgpu.GPUError as error:
+            raise DeviceError(f"the shader of {name} does not compile: {error}") from None
 
     def bind(self, pipeline: Pipeline, bindings: Sequence[Binding]) -> Handle:
         """A bind group. The caller keeps the buffers alive."""
@@ -182,15 +180,15 @@ class Gpu:
         ]
         return self.own(self.raw.create_bind_group(layout=pipeline.layout, entries=entries))
 
-    def _compile(self, source: str, accesses: tuple[Access, ...], name: str) -> Pipeline:
-        import wgpu
+    def _compile_and_count(self, source: str, accesses: tuple[Access, ...]) -> Pipeline:
+        pipeline = self._compile(source, accesses)
+        self.counters["pipelines"] += 1
+        return pipeline
 
+    def _compile(self, source: str, accesses: tuple[Access, ...]) -> Pipeline:
         group_layout, layout = self._layout(accesses)
-        try:
-            stage = {"module": self.raw.create_shader_module(code=source), "entry_point": "main"}
-            compiled = self.raw.create_compute_pipeline(layout=layout, compute=stage)
-        except wgpu.GPUError as error:
-            raise DeviceError(f"the shader of {name} does not compile: {error}") from None
+        stage = {"module": self.raw.create_shader_module(code=source), "entry_point": "main"}
+        compiled = self.raw.create_compute_pipeline(layout=layout, compute=stage)
         return Pipeline(self.own(compiled), group_layout)
 
     def _layout(self, accesses: tuple[Access, ...]) -> tuple[Any, Any]:
@@ -215,7 +213,7 @@ class Gpu:
     @cached_property
     def counting(self) -> tuple[Pipeline, Handle]:
         """The pipeline and the bind group that add one to `count`."""
-        pipeline = self._compile(COUNT, ("storage",), "a receipt")
+        pipeline = self._compile(COUNT, ("storage",))
         return pipeline, self.bind(pipeline, [Binding(self.count, 4)])
 
     def make_room(self, memory: float, time: float) -> None:

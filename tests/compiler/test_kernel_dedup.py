@@ -7,7 +7,7 @@ import sdgraph as sd
 from sdgraph.kernels.templates.contraction import Contraction
 
 
-def near_twins(g):
+def near_duplicates(g):
     """Outputs and updates whose kernels are equal, or differ in just one respect."""
     a, b, c = (g.placeholder(name, ("n", 64)) for name in "abc")
     half, wide = g.placeholder("half", ("n", 64), "float16"), g.placeholder("wide", (2, 1 << 16))
@@ -25,8 +25,8 @@ def near_twins(g):
 
 
 @pytest.mark.parametrize("schedule", ["cpu", "gpu"])
-def test_twins_change_nothing_in_a_plan(g, monkeypatch, schedule):
-    outputs, updates = near_twins(g)
+def test_shared_shaders_change_nothing_in_a_plan(g, monkeypatch, schedule):
+    outputs, updates = near_duplicates(g)
     shapes = {x: tuple(n if isinstance(n, int) else 8 for n in x.shape) for x in g.placeholders}
 
     def plan():
