@@ -157,6 +157,7 @@ class Cell:
         if isinstance(value, LazyArray):
             with Uninterrupted():
                 self._stream(value, holder)
+            release_freed_memory()
             return
         self._set(value)
         del value  # so that it can shrink

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sdgraph.base.dtypes import Array
+from sdgraph.base.host_memory import release_freed_memory
 from sdgraph.base.shapes import static
 from sdgraph.graph.cell import LazyArray, pieces
 from sdgraph.graph.variable import Variable
@@ -40,6 +41,7 @@ class Arrangement(NamedTuple):
                 low = start // row
                 high = min(max(-(-stop // row), low - (-band // row)), rows)
                 held = np.empty(0, tensor.dtype)  # freed before the next is made
+                release_freed_memory()
                 held, first = self._gather(tensor, low, high).reshape(-1), low * row
             piece = held[start - first : stop - first].copy()
             if stop == rows * row:  # all of it has been read

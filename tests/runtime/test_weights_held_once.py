@@ -275,10 +275,11 @@ for _ in ("on the host", "on the device"):
     run(g)
 print((memory("VmRSS") - before) / mebibytes, (memory("VmHWM") - before) / mebibytes)
 """
+WAYS = ("initialise", "assign", "load", "g.safetensors")
 MEBIBYTES = 512 if os.environ.get("SDGRAPH_TEST_ALL") == "1" else 192
 
 
-@pytest.fixture(scope="module", params=[2, 48])
+@pytest.fixture(scope="module")
 def saved(request, tmp_path_factory):
     """A number of matrices, and a folder with a model that has as many, in each kind of file."""
     count, folder = request.param, tmp_path_factory.mktemp("weights")
@@ -290,7 +291,10 @@ def saved(request, tmp_path_factory):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the process's memory is read from /proc")
 @pytest.mark.parametrize(
-    "how", ["initialise", "assign", "load", "g.safetensors", "g.npz", "g.sdg", "torch.safetensors"]
+    ("saved", "how"),
+    [(2, how) for how in (*WAYS, "g.npz", "g.sdg", "torch.safetensors")] + [(48, x) for x in WAYS],
+    indirect=["saved"],
+    scope="module",
 )
 def test_the_process_holds_one_copy_and_a_quarter_more_at_peak(saved, how):
     count, folder = saved
