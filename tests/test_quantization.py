@@ -8,6 +8,7 @@ import pytest
 from safetensors import safe_open
 
 import sdgraph as sd
+from sdgraph.runtime.execution.tuning import Tuner
 from tests.serialization.graphs import read_parts, write_parts
 
 FORMATS = ["bfloat16", "float16"]
@@ -194,6 +195,19 @@ def test_a_packed_weight_larger_than_a_binding(g):
     assert (sd.run(found, device=sd.Device("wgpu", limits="portable")) == value[rows]).all()
 
 
+def test_a_tuner_takes_packed_weights(tmp_path, monkeypatch):
+    device = sd.Device("wgpu", tune=True)
+    monkeypatch.setenv("SDGRAPH_CACHE", str(tmp_path))
+    tuner = Tuner(device.gpu, device.info)
+    monkeypatch.setattr(device, "choose_schedule", tuner.choose)
+    packed, plain = both(
+        lambda g: [g.placeholder("x", (256, 256)) @ g.parameter("w", (256, 256))], "bfloat16"
+    )
+    (found,) = sd.run(packed.outputs, feeds := feeds_for(plain), device=device)
+    np.testing.assert_allclose(found, feeds["x"] @ plain["w"].value, atol=1e-5)
+    assert tuner.path.exists()
+
+
 def mixed(g):
     x = g.placeholder("x", ("batch", 4))
     y = sd.layers.dense(sd.layers.dense(x, 8, name="a"), 2, name="b").rename("y")
@@ -253,7 +267,11 @@ def test_bad_arguments(g, arguments, error, message):
 def test_a_packed_weight_can_be_assigned_but_not_updated_or_trained(g, any_device, rng):
     g.parameter("w", (300, 500))
     w = sd.quantize(g, "float16")["w"]
-    for change in (w.unfreeze, lambda: sd.Executor([], updates={w: w * 2})):
+    for change in (
+        w.unfreeze,
+        lambda: sd.Executor([], updates={w: w * 2}),
+        lambda: sd.Trainer(w.sum(), sd.optim.Adam(), parameters=[w]),
+    ):
         with pytest.raises(sd.GraphError, match=r"'w'.* is packed as float16"):
             change()
     for _ in range(2):
@@ -340,3 +358,13 @@ def test_onnx_gets_the_floats(tmp_path):
     found = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, feeds)
     for y, exact in zip(found, sd.run(plain.outputs, feeds, device="numpy"), strict=True):
         np.testing.assert_allclose(y, exact, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.peers
+def test_the_weights_of_an_onnx_model_are_packed(tmp_path):
+    products(g := sd.Graph(seed=1))
+    sd.onnx.save([g["odd"] * 2, g.placeholders[0] @ g["a/weight"]], tmp_path / "m.onnx")
+    packed = sd.quantize(sd.onnx.load(tmp_path / "m.onnx"), "bfloat16")
+    odd, product = sd.run(packed.outputs, {"x": np.eye(64)})
+    assert (odd == rounded(g["odd"].value, "bfloat16") * 2).all()
+    assert (product == rounded(g["a/weight"].value, "bfloat16")).all()

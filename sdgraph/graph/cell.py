@@ -184,10 +184,10 @@ class Cell:
                 return
             for start, stop in reversed(pieces(0, self._length)):
                 replica.upload(start, LazyArray.of(self._host).read(start, stop))
-                # NumPy refuses if the array is a view, or if anyone else still refers to it.
-                with suppress(ValueError):
-                    self._holder = replica
-                    self._host.resize(start)
+                self._holder = replica
+                if self._host.flags.c_contiguous:
+                    with suppress(ValueError):  # if it is a view, or someone else refers to it
+                        self._host.resize(start)
             self._set(replica, changed=False)
             replica.version = self.version
         release_freed_memory()

@@ -75,6 +75,37 @@ def test_an_assigned_array_stays_the_callers(g):
         assert (sd.run(w[:, -1]) == array[:, -1]).all()
 
 
+def test_an_array_in_fortran_order_moves_intact(g):
+    w, array = g.parameter("w", (3, SIZE)), np.stack([numbers(first=n) for n in range(3)])
+    w.cell.write(np.asfortranarray(array))
+    sd.run(w[0, 0])
+    assert (w.value == array).all()
+
+
+def test_a_checkpoint_is_resumed_with_no_host_copy(g, tmp_path):
+    trainer = sd.Trainer(sd.mean(g.parameter("w", value=numbers()) ** 2), sd.optim.Adam())
+    trainer.step({})
+    trainer.save(tmp_path / "state.sdg")
+    resumed = []
+
+    def resume():
+        resumed.append(sd.Trainer.load(tmp_path / "state.sdg"))
+        resumed[0].step({})
+
+    assert held_by_numpy(resume) < SIZE
+    trainer.step({})
+    assert (resumed[0].graph["w"].value == g["w"].value).all()
+
+
+def test_runs_in_a_context_see_one_anothers_updates(g):
+    w, device = g.parameter("w", value=numbers()), sd.Device("wgpu")
+    step = sd.Executor(ends(w), updates={w: w + 1}, device=device)
+    with device.context(auto_barriers=True) as ctx:
+        results = [ctx.run(step) for _ in range(2)]
+    assert (results[1].numpy() == expected_ends(numbers()) + 1).all()
+    assert (w.value == numbers() + 2).all()
+
+
 def test_a_snapshot_outlives_the_move(g):
     w = g.parameter("w", value=numbers())
     snapshot = w.cell.read()

@@ -54,4 +54,5 @@ def _as_parameters(graph: Graph, given: Any) -> list[Variable]:
             raise GraphError(f"only parameters can be trained, not {item!r:.80}")
         if item.graph is not graph:
             raise GraphError(f"{item} belongs to another graph than the loss")
+        item._refuse_if_packed("trained")
     return found
