@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from sdgraph.compiler.passes.cse import share
+from sdgraph.compiler.passes.cse import cse
 from sdgraph.compiler.passes.expand import expand
 from sdgraph.compiler.passes.fold import fold
-from sdgraph.compiler.passes.lower_loops import nest
+from sdgraph.compiler.passes.lower_loops import lower_loops
 from sdgraph.compiler.passes.nan_checks import check_for_nan
 from sdgraph.compiler.passes.prune import prune
 from sdgraph.compiler.program import Program
@@ -18,6 +18,6 @@ def lower(
     program = check_for_nan(program) if check_nan else program
     program = expand(program, for_numpy=for_numpy)
     program = fold(program, training=training)
-    program = share(program)
+    program = cse(program)
     lower_body = partial(lower, training=training, for_numpy=for_numpy, check_nan=check_nan)
-    return prune(nest(program, lower_body))
+    return prune(lower_loops(program, lower_body))

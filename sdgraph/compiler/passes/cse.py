@@ -7,7 +7,7 @@ from sdgraph.graph.op import Variables
 from sdgraph.graph.variable import Node
 
 
-def share(program: Program) -> Program:
+def cse(program: Program) -> Program:
     """The first of equal nodes is kept, so a gradient reuses what the forward pass computed."""
     first: dict[Hashable, Node] = {}
 

@@ -20,7 +20,7 @@ from sdgraph.graph.walk import needed_nodes, needed_variables
 Pass = Callable[[Program], Program]
 
 
-def nest(program: Program, lower: Pass) -> Program:
+def lower_loops(program: Program, lower: Pass) -> Program:
     """Replace each loop with a `Repeat`, whose body has been through `lower`."""
     if not any(isinstance(node.op, LoopOp) for node in program.nodes):
         return program
