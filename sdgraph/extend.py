@@ -14,6 +14,7 @@ from sdgraph.base.shapes import (
     require_shape,
     size_of,
 )
+from sdgraph.base.size_class import SizeClass
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config, register_config
 from sdgraph.graph.kinds import (
@@ -73,6 +74,7 @@ __all__ = [
     "Shader",
     "Shape",
     "Size",
+    "SizeClass",
     "Tensor",
     "Value",
     "Variable",

@@ -21,9 +21,10 @@ NAMESPACES = [*make_stubs.NAMESPACES, sd.extend, sd.optim, sd.schedules, sd.metr
 
 #: mypy must report exactly the lines that end in an error's code.
 PROGRAM = """
-from typing import assert_type
+from typing import Any, assert_type
 
 import numpy as np
+from numpy.typing import NDArray
 
 import sdgraph as sd
 
@@ -53,6 +54,8 @@ assert_type(sd.cond(x > 0, step, step, x, w), tuple[sd.Variable, sd.Variable])
 assert_type(sd.cond(x > 0, lambda: 1.0, lambda: x), sd.Variable)
 assert_type(sd.substitute([y], {x: w}), list[sd.Variable])
 assert_type(sd.layers.conv_transpose2d(x, 4, 3, stride=2, output_padding=1), sd.Variable)
+assert_type(sd.run(y, {x: np.ones((1, 8, 8, 3))}), NDArray[Any])
+assert_type(sd.run({"y": y})["y"], NDArray[Any])
 assert_type(x.at[0].set(1.0), sd.Variable)
 assert_type(sd.losses.mse_loss(x, sd.random.normal((3,), graph=g)), sd.Variable)
 assert_type(sd.nn.Conv2D(kernel=3).replace(stride=2), sd.nn.Conv2D)

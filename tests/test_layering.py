@@ -86,7 +86,7 @@ def test_imports(module):
             assert level(other) <= level(module), f"{other} is in a later layer"
             if level(other) == level(module) == LAYERS.index("runtime"):
                 theirs, ours = (level(name, RUNTIME, depth=2) for name in (other, module))
-                only_names_a_public_class = theirs == len(RUNTIME)
+                only_names_a_public_class = theirs == len(RUNTIME) and not runs
                 assert theirs <= ours or only_names_a_public_class, f"{other} is a later part"
 
 
