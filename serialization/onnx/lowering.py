@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from sdgraph.base.errors import UnsupportedError
-from sdgraph.compiler.passes.cse import share
+from sdgraph.compiler.passes.cse import cse
 from sdgraph.compiler.passes.expand import expand_in
 from sdgraph.compiler.passes.fold import fold
-from sdgraph.compiler.passes.lower_loops import nest
+from sdgraph.compiler.passes.lower_loops import lower_loops
 from sdgraph.compiler.passes.prune import prune
 from sdgraph.compiler.program import Program, Repeat, rewrite
 from sdgraph.graph.op import Variables
@@ -24,8 +24,8 @@ from sdgraph.serialization.onnx.exporters.table import REWRITES, has_exporter
 def lower(program: Program) -> Program:
     """The mode is folded first too, since it decides whether a batch norm can leave whole."""
     program = rewrite(fold(program, training=False), partial(_expand, program))
-    program = share(fold(program, training=False))
-    return prune(rewrite(nest(program, lower), partial(_lower_branches, program)))
+    program = cse(fold(program, training=False))
+    return prune(rewrite(lower_loops(program, lower), partial(_lower_branches, program)))
 
 
 def require_exporters(program: Program) -> None:
