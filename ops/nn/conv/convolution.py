@@ -32,7 +32,7 @@ from sdgraph.ops.nn.conv.config import (
     ConvTransposeConfig,
     ConvTransposeKeywords,
 )
-from sdgraph.ops.nn.conv.implicit_gemm import Forms, Transposed, choose_forms
+from sdgraph.ops.nn.conv.implicit_gemm import Forms, choose_forms
 from sdgraph.ops.reductions.basic import sum
 
 __all__ = [
@@ -111,8 +111,6 @@ class _Convolving(Op):
         x = self.config.channels_last(x)
         groups, shape = self._grouping(x.shape[-1], w.shape)
         forms = choose_forms(self.config.place(x.shape[1:-1], shape[:-2]), groups, shape)
-        if self._transposed:
-            forms = Transposed(forms)
         x = reshape(x, (*x.shape[:-1], self._channels(groups, shape)[0]))
         return forms, x, reshape(w, shape)
 
@@ -134,7 +132,7 @@ class Convolution(_Convolving):
 
     def expand(self, x: Variable, w: Variable, b: Variable | None = None) -> Variables:
         forms, x, w = self._forms(x, w)
-        y = forms.output(x, w)
+        y = forms.image_gradient(w, x) if self._transposed else forms.output(x, w)
         return [self.config.in_format(y if b is None else y + b)]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
@@ -168,8 +166,10 @@ class ConvolutionBp(_Convolving):
     def expand(self, x: Variable, w: Variable, *rest: Variable) -> Variables:
         forms, image, weights = self._forms(x, w)
         g = self.config.channels_last(reshape(rest[-1], self._output_shape(x.shape, w.shape, None)))
-        dx = self.config.in_format(forms.image_gradient(weights, g))
-        dw = reshape(forms.weight_gradient(image, g), w.shape)
+        dx = forms.output(g, weights) if self._transposed else forms.image_gradient(weights, g)
+        dx = self.config.in_format(dx)
+        pair = (g, image) if self._transposed else (image, g)
+        dw = reshape(forms.weight_gradient(*pair), w.shape)
         return [reshape(dx, x.shape), dw, sum(g, range(g.ndim - 1))][: len(rest) + 1]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:

@@ -1,7 +1,8 @@
 """The arithmetic of a convolution, with channels last.
 
 A convolution is linear in its image and in its weights, so it has three forms: the output, the
-image's gradient and the weights' gradient. The gradients of each are the other two.
+image's gradient and the weights' gradient. The gradients of each are the other two. A transposed
+convolution has the same three, with the image and the output swapped.
 """
 
 from abc import ABC, abstractmethod
@@ -16,8 +17,12 @@ from sdgraph.ops.nn.conv.depthwise_sums import OverPositions, OverTaps
 from sdgraph.ops.nn.conv.polyphase import Phases
 
 
+@dataclass(frozen=True)
 class Forms(ABC):
     """A convolution and its two gradients, for weights of `(*kernel, inputs / groups, outputs)`."""
+
+    window: Window
+    groups: Size
 
     @abstractmethod
     def output(self, x: Variable, w: Variable) -> Variable:
@@ -32,12 +37,8 @@ class Forms(ABC):
         """The gradient for the weights, where `g` is the output's."""
 
 
-@dataclass(frozen=True)
 class Products(Forms):
     """As matrix products, one for each group, whose loads read through the window."""
-
-    window: Window
-    groups: Size
 
     def output(self, x: Variable, w: Variable) -> Variable:
         rows = self._patches(x) @ self._matrices(w, has_taps=False)
@@ -84,12 +85,8 @@ class Products(Forms):
         return reshape(moveaxis(matrices, 0, 1), shape)
 
 
-@dataclass(frozen=True)
 class DepthwiseSums(Forms):
     """As plain sums, for one input channel in each group, where there is no matrix to tile."""
-
-    window: Window
-    groups: Size
 
     def output(self, x: Variable, w: Variable) -> Variable:
         weights = reshape(w, (size_of(self.window.kernel), w.shape[-1]))
@@ -116,22 +113,6 @@ class DepthwiseSums(Forms):
         taps, multiplier = size_of(self.window.kernel), x.shape[-1] // self.groups
         split = reshape(x, (*before, taps, self.groups, multiplier))
         return reshape(split.mT, (*before, taps * multiplier, self.groups))
-
-
-@dataclass(frozen=True)
-class Transposed(Forms):
-    """A transposed convolution: the one in `plain`, with its image and its output swapped."""
-
-    plain: Forms
-
-    def output(self, x: Variable, w: Variable) -> Variable:
-        return self.plain.image_gradient(w, x)
-
-    def image_gradient(self, w: Variable, g: Variable) -> Variable:
-        return self.plain.output(g, w)
-
-    def weight_gradient(self, x: Variable, g: Variable) -> Variable:
-        return self.plain.weight_gradient(g, x)
 
 
 def choose_forms(window: Window, groups: Size, weights: Shape) -> Forms:

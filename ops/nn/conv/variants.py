@@ -15,6 +15,7 @@ from sdgraph.ops.nn.conv.config import (
     Conv1DConfig,
     Conv2DConfig,
     Conv3DConfig,
+    ConvConfig,
     ConvKeywords,
     ConvTranspose1DConfig,
     ConvTranspose2DConfig,
@@ -38,54 +39,19 @@ __all__ = [
 ]
 
 
-@builtin_op("conv1d")
-class Conv1D(Convolution):
-    config: Conv1DConfig
+def _register(name: str, config: type[ConvConfig]) -> type[Convolution]:
+    """Register the convolution `name` and its backprop op, `<name>_bp`, and return the former."""
+    op = type(name, (Convolution,), {"config_class": config, "__module__": __name__})
+    backprop = type(f"{name}_bp", (ConvolutionBp,), {"forward": op, "__module__": __name__})
+    builtin_op(f"{name}_bp")(backprop)
+    return builtin_op(name)(op)
 
 
-@builtin_op("conv1d_bp")
-class Conv1DBp(ConvolutionBp):
-    forward = Conv1D
-
-
-@builtin_op("conv3d")
-class Conv3D(Convolution):
-    config: Conv3DConfig
-
-
-@builtin_op("conv3d_bp")
-class Conv3DBp(ConvolutionBp):
-    forward = Conv3D
-
-
-@builtin_op("conv_transpose1d")
-class ConvTranspose1D(Convolution):
-    config: ConvTranspose1DConfig
-
-
-@builtin_op("conv_transpose1d_bp")
-class ConvTranspose1DBp(ConvolutionBp):
-    forward = ConvTranspose1D
-
-
-@builtin_op("conv_transpose2d")
-class ConvTranspose2D(Convolution):
-    config: ConvTranspose2DConfig
-
-
-@builtin_op("conv_transpose2d_bp")
-class ConvTranspose2DBp(ConvolutionBp):
-    forward = ConvTranspose2D
-
-
-@builtin_op("conv_transpose3d")
-class ConvTranspose3D(Convolution):
-    config: ConvTranspose3DConfig
-
-
-@builtin_op("conv_transpose3d_bp")
-class ConvTranspose3DBp(ConvolutionBp):
-    forward = ConvTranspose3D
+Conv1D = _register("conv1d", Conv1DConfig)
+Conv3D = _register("conv3d", Conv3DConfig)
+ConvTranspose1D = _register("conv_transpose1d", ConvTranspose1DConfig)
+ConvTranspose2D = _register("conv_transpose2d", ConvTranspose2DConfig)
+ConvTranspose3D = _register("conv_transpose3d", ConvTranspose3DConfig)
 
 
 @builder
