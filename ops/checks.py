@@ -4,13 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sdgraph.base.dims import Dim, Size
-from sdgraph.base.dtypes import (
-    INTEGERS,
-    int32,
-    promote,
-    require_dtype,
-    to_array,
-)
+from sdgraph.base.dtypes import INTEGERS, int32, require_dtype, to_array
 from sdgraph.base.errors import AxisError, Error, NotFiniteError, OutOfRangeError
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
@@ -18,6 +12,7 @@ from sdgraph.graph.kinds import CheckOp
 from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast
 from sdgraph.graph.variable import Operand, Variable
+from sdgraph.ops.elementwise.casting import at_least_int32
 from sdgraph.ops.elementwise.comparison import where
 
 
@@ -65,7 +60,7 @@ def checked_classes(indices: Variable, count: Size, name: str) -> Variable:
 
 def _signed(indices: Variable) -> Variable:
     require_dtype(indices.dtype, INTEGERS, "the indices' dtype")
-    return cast(indices, promote(indices.dtype, int32))
+    return at_least_int32(indices)
 
 
 def _checked(positions: Variable, size: Size, message: str) -> Variable:

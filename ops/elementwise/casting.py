@@ -15,6 +15,7 @@ from sdgraph.base.dtypes import (
     float16,
     int32,
     int64,
+    promote,
     uint8,
 )
 from sdgraph.graph.building import builder
@@ -159,6 +160,11 @@ def astype(x: Operand, dtype: DTypeLike, /, *, copy: bool = True) -> Variable:
 def stop_gradient(x: Operand, /) -> Variable:
     """The value of `x`, through which no gradient passes."""
     return StopGradient().single(x)
+
+
+def at_least_int32(x: Variable) -> Variable:
+    """`x`, with bools and uint8s converted to int32, as for indices and counts."""
+    return cast(x, promote(x.dtype, int32))
 
 
 def widened(x: Variable) -> Variable:

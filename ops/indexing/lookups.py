@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sdgraph.base.dims import Size
-from sdgraph.base.dtypes import DType, int32, promote
+from sdgraph.base.dtypes import DType, int32
 from sdgraph.base.errors import DTypeError, ShapeError
 from sdgraph.base.shapes import Shape, as_axis, as_size, broadcast_shapes, require_rank, size_of
 from sdgraph.graph.building import builder
@@ -19,7 +19,7 @@ from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.checks import as_indices, checked_classes, checked_positions
 from sdgraph.ops.creation import ones_like
 from sdgraph.ops.elementwise.arithmetic import maximum
-from sdgraph.ops.elementwise.casting import widened
+from sdgraph.ops.elementwise.casting import at_least_int32, widened
 from sdgraph.ops.indexing.gather_scatter import (
     GatherRows,
     Mode,
@@ -170,7 +170,7 @@ def _segments(
     graph, count = graph_of(data, ids), as_size(count)
     data, ids = as_variable(data, graph), as_variable(ids, graph)
     if mode == "add":
-        data = cast(data, promote(data.dtype, int32))
+        data = at_least_int32(data)
     ids = expect_shape(ids, data.shape[: ids.ndim], "the segment ids")
     base = graph.literal(start(data.dtype), data.dtype, (count, *data.shape[ids.ndim :]))
     return scatter_axis(base, 0, checked_classes(ids, count, name), data, mode)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sdgraph.base.dtypes import INTEGERS, int32, promote, require_dtype
+from sdgraph.base.dtypes import INTEGERS, int32, require_dtype
 from sdgraph.base.shapes import require_shape
 from sdgraph.graph.building import builder
 from sdgraph.graph.op import Variables, builtin_op
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.creation import iota
-from sdgraph.ops.elementwise.casting import widened
+from sdgraph.ops.elementwise.casting import at_least_int32, widened
 from sdgraph.ops.elementwise.comparison import where
 from sdgraph.ops.indexing.lookups import take
 from sdgraph.ops.layout.views import expand_dims, moveaxis
@@ -53,7 +53,7 @@ class NllLoss(Loss):
             return [self._soft(scores, probabilities, weight)]
         require_dtype(target.dtype, INTEGERS, "the labels' dtype")
         require_shape(target.shape, scores.shape[:-1], "the labels")
-        return [self._hard(scores, cast(target, promote(target.dtype, int32)), weight)]
+        return [self._hard(scores, at_least_int32(target), weight)]
 
     def _hard(self, scores: Variable, labels: Variable, weight: Variable | None) -> Variable:
         classes, smoothing = scores.shape[-1], self.config.label_smoothing

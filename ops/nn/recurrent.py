@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from sdgraph.base.dims import Size
-from sdgraph.base.dtypes import INTEGERS, int32, promote, require_dtype
+from sdgraph.base.dtypes import INTEGERS, require_dtype
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import Shape, require_rank
 from sdgraph.graph.building import builder
@@ -19,6 +19,7 @@ from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.checks import Check, CheckConfig
 from sdgraph.ops.control.looping import scan
 from sdgraph.ops.creation import iota
+from sdgraph.ops.elementwise.casting import at_least_int32
 from sdgraph.ops.elementwise.comparison import where
 from sdgraph.ops.elementwise.exponential import sigmoid, tanh
 from sdgraph.ops.layout.slicing import slice_axis
@@ -88,7 +89,7 @@ class _Recurrence:
         lengths = as_variable(operand, self.x.graph)
         require_dtype(lengths.dtype, INTEGERS, "the lengths' dtype")
         lengths = expect_shape(lengths, (batch,), "the lengths")
-        lengths = reshape(cast(lengths, promote(lengths.dtype, int32)), (batch, 1))
+        lengths = reshape(at_least_int32(lengths), (batch, 1))
         check = Check(CheckConfig(f"a recurrent layer's length is outside [0, {time}]"))
         lengths = check.single(lengths, (lengths >= 0) & (lengths <= time))
         return expand_dims(iota(self.x.graph, time), (1, 2)) < lengths

@@ -8,14 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from sdgraph.base.dims import Size
-from sdgraph.base.dtypes import (
-    Array,
-    DType,
-    as_dtype,
-    bool_,
-    int32,
-    promote,
-)
+from sdgraph.base.dtypes import Array, DType, as_dtype, bool_
 from sdgraph.base.shapes import Axes, Shape, as_axes, as_axis, require_at_least, size_of
 from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
@@ -28,7 +21,7 @@ from sdgraph.kernels.codegen.values import Result, Value
 from sdgraph.kernels.templates.reduction import Reduction
 from sdgraph.ops.creation import iota
 from sdgraph.ops.elementwise.arithmetic import ADD, MAXIMUM, MINIMUM
-from sdgraph.ops.elementwise.casting import widened
+from sdgraph.ops.elementwise.casting import at_least_int32, widened
 from sdgraph.ops.elementwise.comparison import isnan, where
 from sdgraph.ops.layout.views import broadcast_to, reshape
 
@@ -190,49 +183,54 @@ def reduce_config(x: Variable, axis: Axes, keepdims: bool) -> ReduceConfig:
     return ReduceConfig(tuple(sorted(as_axes(axis, x.ndim))), keepdims)
 
 
+def reduce_with(op: type[Op], x: Operand, axis: Axes, keepdims: bool) -> Variable:
+    """Apply an op that takes a `ReduceConfig`, given a reduction's usual arguments."""
+    x = as_variable(x)
+    return op(reduce_config(x, axis, keepdims)).single(x)
+
+
+def as_terms(x: Operand, dtype: DTypeLike | None) -> Variable:
+    """`x` in the dtype of its sum or product: `dtype`, or by default at least int32."""
+    x = as_variable(x)
+    return at_least_int32(x) if dtype is None else cast(x, as_dtype(dtype))
+
+
 @builder
 def sum(
     x: Operand, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
 ) -> Variable:
     """The sum over `axis`, or over all axes. Bools and uint8s are summed as int32."""
-    x = as_variable(x)
-    x = cast(x, as_dtype(dtype, promote(x.dtype, int32)))
-    return Sum(reduce_config(x, axis, keepdims)).single(x)
+    return reduce_with(Sum, as_terms(x, dtype), axis, keepdims)
 
 
 @builder
 def mean(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """The mean over `axis`, or over all axes. Integers and bools give float32."""
-    x = as_variable(x)
-    return Mean(reduce_config(x, axis, keepdims)).single(x)
+    return reduce_with(Mean, x, axis, keepdims)
 
 
 @builder
 def max(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """The greatest element over `axis`. NaN wins, and ties share the gradient evenly."""
-    x = as_variable(x)
-    return Max(reduce_config(x, axis, keepdims)).single(x)
+    return reduce_with(Max, x, axis, keepdims)
 
 
 @builder
 def min(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """The least element over `axis`. NaN wins, and ties share the gradient evenly."""
-    x = as_variable(x)
-    return Min(reduce_config(x, axis, keepdims)).single(x)
+    return reduce_with(Min, x, axis, keepdims)
 
 
 @builder
 def any(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """Whether some element over `axis` is true, or is not zero."""
-    x = cast(as_variable(x), bool_)
-    return Supremum(reduce_config(x, axis, keepdims)).single(x)
+    return reduce_with(Supremum, cast(as_variable(x), bool_), axis, keepdims)
 
 
 @builder
 def all(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """Whether every element over `axis` is true, or is not zero."""
-    x = cast(as_variable(x), bool_)
-    return Infimum(reduce_config(x, axis, keepdims)).single(x)
+    return reduce_with(Infimum, cast(as_variable(x), bool_), axis, keepdims)
 
 
 @builder

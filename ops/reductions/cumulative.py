@@ -10,22 +10,12 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from sdgraph.base.dtypes import (
-    FLOATS,
-    Array,
-    DType,
-    as_dtype,
-    common_dtype,
-    int32,
-    promote,
-    require_dtype,
-)
+from sdgraph.base.dtypes import FLOATS, Array, DType, common_dtype, require_dtype
 from sdgraph.base.errors import ShapeError
 from sdgraph.base.shapes import Axes, Shape, as_axis, require_rank, require_shape, size_of
 from sdgraph.graph.building import builder
 from sdgraph.graph.kinds import AnchorOp
 from sdgraph.graph.op import Gradients, Variables, builtin_op
-from sdgraph.graph.operands import as_variable, cast
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.kernel import Kernel
 from sdgraph.kernels.codegen.scalars import Formula
@@ -37,7 +27,7 @@ from sdgraph.ops.layout.manipulation import flip
 from sdgraph.ops.layout.padding import pad
 from sdgraph.ops.layout.slicing import slice_axis
 from sdgraph.ops.layout.views import moveaxis, ravel, reshape, with_size
-from sdgraph.ops.reductions.basic import Reduce, reduce_config
+from sdgraph.ops.reductions.basic import Reduce, as_terms, reduce_with
 
 __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "prod"]
 
@@ -135,8 +125,7 @@ def prod(
     x: Operand, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
 ) -> Variable:
     """The product over `axis`, or over all axes. Bools and uint8s are multiplied as int32."""
-    x = _in_dtype(x, dtype)
-    return Prod(reduce_config(x, axis, keepdims)).single(x)
+    return reduce_with(Prod, as_terms(x, dtype), axis, keepdims)
 
 
 @builder
@@ -149,7 +138,7 @@ def cumulative_sum(
     include_initial: bool = False,
 ) -> Variable:
     """The running sums along `axis`, which a vector need not name. The initial one is 0."""
-    return _cumulate(RunningSum(), _in_dtype(x, dtype), axis, include_initial)
+    return _cumulate(RunningSum(), as_terms(x, dtype), axis, include_initial)
 
 
 @builder
@@ -162,7 +151,7 @@ def cumulative_prod(
     include_initial: bool = False,
 ) -> Variable:
     """The running products along `axis`, which a vector need not name. The initial one is 1."""
-    return _cumulate(RunningProduct(), _in_dtype(x, dtype), axis, include_initial)
+    return _cumulate(RunningProduct(), as_terms(x, dtype), axis, include_initial)
 
 
 @builder
@@ -175,11 +164,6 @@ def cumsum(x: Operand, /, axis: int | None = None, dtype: DTypeLike | None = Non
 def cumprod(x: Operand, /, axis: int | None = None, dtype: DTypeLike | None = None) -> Variable:
     """`cumulative_prod`, which with no axis flattens `x` first."""
     return cumulative_prod(ravel(x) if axis is None else x, axis=axis, dtype=dtype)
-
-
-def _in_dtype(x: Operand, dtype: DTypeLike | None) -> Variable:
-    x = as_variable(x)
-    return cast(x, as_dtype(dtype, promote(x.dtype, int32)))
 
 
 def _cumulate(op: Running, x: Variable, axis: int | None, include_initial: bool) -> Variable:

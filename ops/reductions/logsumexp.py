@@ -11,14 +11,14 @@ from sdgraph.ops.elementwise.casting import stop_gradient, widened
 from sdgraph.ops.elementwise.comparison import isfinite, where
 from sdgraph.ops.elementwise.exponential import exp, log1p
 from sdgraph.ops.layout.views import reshape
-from sdgraph.ops.reductions.basic import ReduceConfig, Supremum, reduce_config, sum
+from sdgraph.ops.reductions.basic import ReduceConfig, Supremum, reduce_with, sum
 
 __all__ = ["logsumexp"]
 
 
 def peak_of(x: Variable, axis: Axes) -> Variable:
     """The greatest elements, with their axes kept and no gradient. With none, it is `-inf`."""
-    return stop_gradient(Supremum(reduce_config(x, axis, True)).single(x))
+    return stop_gradient(reduce_with(Supremum, x, axis, keepdims=True))
 
 
 def shift_of(x: Variable, axis: Axes) -> Variable:
@@ -79,4 +79,4 @@ class LogSumExpSlope(Op):
 def logsumexp(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """`log(sum(exp(x)))`, with no overflow. Where it is `-inf`, its gradient is 0."""
     (x,) = promoted(x, floating=True)
-    return LogSumExp(reduce_config(x, axis, keepdims)).single(x)
+    return reduce_with(LogSumExp, x, axis, keepdims)

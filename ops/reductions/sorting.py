@@ -19,7 +19,6 @@ from sdgraph.base.dtypes import (
     float64,
     int32,
     int64,
-    promote,
     require_dtype,
 )
 from sdgraph.base.shapes import Shape, as_size, require_at_least, require_rank, size_of
@@ -27,12 +26,13 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import AnchorOp, ElementwiseOp
 from sdgraph.graph.op import Variables, builtin_op
-from sdgraph.graph.operands import as_variable, cast, promoted, with_room
+from sdgraph.graph.operands import as_variable, promoted, with_room
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.kernel import Kernel
 from sdgraph.kernels.codegen.library import define
 from sdgraph.kernels.codegen.values import Tensor, Value
 from sdgraph.kernels.templates.sort import Bisect, Sort
+from sdgraph.ops.elementwise.casting import at_least_int32
 from sdgraph.ops.elementwise.comparison import isnan
 from sdgraph.ops.indexing.lookups import gather_lines, take
 from sdgraph.ops.layout.views import along_axis, expect_shape, moveaxis, reshape
@@ -193,7 +193,7 @@ def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Variable:
 
 def _keys(x: Variable) -> Variable:
     if x.dtype.kind != "f":
-        return cast(x, promote(x.dtype, int32))
+        return at_least_int32(x)
     return SortKey(dtype="int64" if x.dtype == float64 else "int32").single(x)
 
 
