@@ -71,7 +71,7 @@ class Full(InlineOp):
 
 
 @dataclass(frozen=True)
-class IotaConfig(Config):
+class LengthConfig(Config):
     length: Size
 
 
@@ -79,7 +79,7 @@ class IotaConfig(Config):
 class Iota(InlineOp):
     """The int32s from 0 up to a length."""
 
-    config: IotaConfig
+    config: LengthConfig
 
     def infer_dtypes(self) -> Sequence[DType]:
         return [int32]
@@ -104,7 +104,7 @@ def literal(value: Any, dtype: DType, shape: Shape) -> Variable:
 
 def iota(graph: Graph, length: Size) -> Variable:
     """The int32s from 0 up to `length`."""
-    return graph.add_node(Iota(IotaConfig(length)), (), shared=True).outputs[0]
+    return graph.add_node(Iota(LengthConfig(length)), (), shared=True).outputs[0]
 
 
 @builder

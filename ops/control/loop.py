@@ -10,14 +10,7 @@ from sdgraph.autodiff import is_absent, pull_through, zeros_like
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import DType, accumulator, bool_, int32
 from sdgraph.base.errors import GradientError, ShapeError
-from sdgraph.base.shapes import (
-    ArrayType,
-    Shape,
-    require_at_least,
-    require_equal,
-    require_shape,
-    size_of,
-)
+from sdgraph.base.shapes import ArrayType, Shape, require_at_least, require_equal, require_shape
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import LoopOp
@@ -27,8 +20,7 @@ from sdgraph.graph.protocols import array_functions
 from sdgraph.graph.subgraph import Subgraph, trace
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.creation import iota
-from sdgraph.ops.indexing.gather_scatter import GatherRows
-from sdgraph.ops.layout.views import reshape
+from sdgraph.ops.indexing.gather_scatter import gather_axis
 
 Item = TypeVar("Item")
 #: Takes the carried values and one row of each scanned array; gives new values and output rows.
@@ -120,7 +112,8 @@ class Loop(LoopOp):
 
     def step(self, position: Variable, inputs: Variables) -> Variables:
         carried, scanned, captured = self.split(inputs)
-        results = self.config.body(*carried, *(_row(x, position) for x in scanned), *captured)
+        rows = [gather_axis(x, 0, position) for x in scanned]
+        results = self.config.body(*carried, *rows, *captured)
         past = () if self.steps is None else carried
         return [position + (-1 if self.config.reverse else 1), *results, *past]
 
@@ -157,11 +150,6 @@ def add_loop(
     loop = Loop(LoopConfig(traced.subgraph(), count, len(scanned), indexed=indexed, **settings))
     outputs = graph.add_node(loop, [*carried, *scanned, *traced.captured]).outputs[1:]
     return outputs[:count], outputs[count : len(traced.outputs)]
-
-
-def _row(x: Variable, position: Variable) -> Variable:
-    table = reshape(x, (1, x.shape[0], size_of(x.shape[1:])))
-    return reshape(GatherRows().single(table, reshape(position, (1, 1))), x.shape[1:])
 
 
 class _Backward:

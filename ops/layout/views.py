@@ -124,12 +124,7 @@ class Broadcast(IndexMapOp):
 
     def infer_shapes(self, x: Shape) -> Sequence[Shape]:
         shape = self.config.shape
-        message = f"{x} must broadcast to {shape}"
-        if len(x) > len(shape):
-            raise ShapeError(message)
-        for size, target in zip(reversed(x), reversed(shape), strict=False):
-            if size != 1:
-                require_equal(size, target, message)
+        require_broadcast(x, shape, f"{x} must broadcast to {shape}")
         return [shape]
 
     def source(self, index: Index, operand: Shape, output: Shape) -> Index:
@@ -169,6 +164,15 @@ class Expect(Op):
 def expect_shape(x: Variable, shape: Shape, what: str) -> Variable:
     """`x`, checked to have `shape`. Symbolic sizes are checked against the feeds, by a new node."""
     return x if x.shape == shape else Expect(ExpectConfig(shape, what)).single(x)
+
+
+def require_broadcast(shape: Shape, target: Shape, message: str) -> None:
+    """Require that `shape` broadcasts to `target`. For use in `infer_shapes` or `expand`."""
+    if len(shape) > len(target):
+        raise ShapeError(message)
+    for size, wanted in zip(reversed(shape), reversed(target), strict=False):
+        if size != 1:
+            require_equal(size, wanted, message)
 
 
 def along_axis(x: Operand, axis: int | None) -> tuple[Variable, int]:

@@ -1,29 +1,19 @@
 """A mask of one range for each row, which attention reads without its ever being stored."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from sdgraph.base.dims import Size, evaluate
+from sdgraph.base.dims import evaluate
 from sdgraph.base.dtypes import Array, DType, bool_, int32, require_dtype
-from sdgraph.base.shapes import (
-    ArrayType,
-    Shape,
-    require_shape,
-)
-from sdgraph.graph.config import Config
+from sdgraph.base.shapes import ArrayType, Shape, require_shape
 from sdgraph.graph.kinds import InlineOp
 from sdgraph.graph.op import Variables, builtin_op
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index
 from sdgraph.kernels.codegen.scalars import Expr
 from sdgraph.kernels.codegen.values import Value
-
-
-@dataclass(frozen=True)
-class LengthConfig(Config):
-    length: Size
+from sdgraph.ops.creation import LengthConfig
 
 
 @builtin_op("within_bounds")

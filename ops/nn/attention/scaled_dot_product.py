@@ -19,7 +19,7 @@ from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast, graph_of, promoted
 from sdgraph.graph.tape import recording
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.layout.views import broadcast_to, expand_dims, reshape
+from sdgraph.ops.layout.views import broadcast_to, expand_dims, require_broadcast, reshape
 from sdgraph.ops.nn.arguments import require_rate
 from sdgraph.ops.nn.attention.primitives import Attend, SweepConfig
 from sdgraph.ops.nn.dropout import dropout_factor
@@ -101,11 +101,7 @@ def _for_each_head(x: Variable, heads: Size, name: str) -> Variable:
 def _checked_mask(mask: Variable, scores: Shape) -> Variable:
     require_dtype(mask.dtype, (bool_, *FLOATS), "the mask's dtype")
     message = f"the mask of shape {mask.shape} must broadcast to the scores' shape {scores}"
-    if mask.ndim > len(scores):
-        raise ShapeError(message)
-    for size, wanted in zip(reversed(mask.shape), reversed(scores), strict=False):
-        if size != 1:
-            require_equal(size, wanted, message)
+    require_broadcast(mask.shape, scores, message)
     return mask
 
 
