@@ -1,7 +1,6 @@
 """Matrix products."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from sdgraph.graph.kinds import EpilogueOp
 from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.kernel import Epilogue, Kernel
+from sdgraph.kernels.codegen.kernel import Epilogue
 from sdgraph.kernels.codegen.values import Result, Value
 from sdgraph.kernels.templates.contraction import Contraction
 from sdgraph.ops.layout.views import expand_dims, reshape, squeeze
@@ -51,7 +50,7 @@ class Matmul(EpilogueOp):
     def expand(self, a: Variable, b: Variable) -> Variables:
         return [sum(expand_dims(a, -1) * expand_dims(b, -3), axis=-2, dtype=a.dtype)]
 
-    def fused_kernel(self, inputs: Sequence[Value], result: Result, then: Epilogue) -> Kernel[Any]:
+    def fused_kernel(self, inputs: Sequence[Value], result: Result, then: Epilogue) -> Contraction:
         (a, b), stack = inputs, result.shape[:-2]
         (rows, length), columns = a.shape[-2:], b.shape[-1]
         if size_of(b.shape[:-2]) == 1:  # one tall product fills its tiles better than many

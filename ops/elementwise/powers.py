@@ -1,7 +1,6 @@
 """Powers. Those of integers wrap at their own width, and small whole ones of floats multiply."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from sdgraph.graph.operands import is_scalar, promoted
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index
-from sdgraph.kernels.codegen.kernel import Epilogue, Kernel
+from sdgraph.kernels.codegen.kernel import Epilogue
 from sdgraph.kernels.codegen.library import define
 from sdgraph.kernels.codegen.scalars import Expr, apply_formula
 from sdgraph.kernels.codegen.values import Computed, Tensor, Value
@@ -78,7 +77,7 @@ class IntegerPower(AnchorOp):
     def infer_shapes(self, base: Shape, exponent: Shape) -> Sequence[Shape]:
         return [broadcast_shapes(base, exponent)]
 
-    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Kernel[Any]:
+    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Pointwise:
         (output,) = outputs
 
         def power(code: Code, index: Index) -> Expr:

@@ -5,7 +5,7 @@ linear recurrence, and so is that of a linear recurrence.
 """
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,7 +17,6 @@ from sdgraph.graph.building import builder
 from sdgraph.graph.kinds import AnchorOp
 from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.kernel import Kernel
 from sdgraph.kernels.codegen.scalars import Formula
 from sdgraph.kernels.codegen.values import Tensor, Value
 from sdgraph.kernels.templates.cumulate import Cumulate
@@ -48,7 +47,7 @@ class Running(AnchorOp):
             require_shape(shape, first, "every input")
         return [first]
 
-    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Kernel[Any]:
+    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Cumulate:
         return Cumulate(inputs, self.combine, outputs[0])
 
     def reference(self, *arrays: Array) -> Sequence[Array]:

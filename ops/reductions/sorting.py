@@ -5,7 +5,7 @@ The primitives see only integer keys, which are in the same order as the element
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,6 @@ from sdgraph.graph.kinds import AnchorOp, ElementwiseOp
 from sdgraph.graph.op import Variables, builtin_op
 from sdgraph.graph.operands import as_variable, promoted, with_room
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.kernel import Kernel
 from sdgraph.kernels.codegen.library import define
 from sdgraph.kernels.codegen.values import Tensor, Value
 from sdgraph.kernels.templates.sort import Bisect, Sort
@@ -99,7 +98,7 @@ class Order(AnchorOp):
         require_at_least(keys[1], self.config.count, "the axis must have at least k elements")
         return [(keys[0], self.config.count)]
 
-    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Kernel[Any]:
+    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Sort:
         return Sort(inputs[0], outputs[0])
 
     def reference(self, keys: Array) -> Sequence[Array]:
@@ -125,7 +124,7 @@ class Search(AnchorOp):
         require_rank(keys, 1, "the sorted array")
         return [queries]
 
-    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Kernel[Any]:
+    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Bisect:
         return Bisect(inputs[0], inputs[1], self.config.side == "right", outputs[0])
 
     def reference(self, keys: Array, queries: Array) -> Sequence[Array]:

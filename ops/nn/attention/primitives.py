@@ -9,7 +9,7 @@ at which a sweep is not worth having. `query`, `key` and `value` have the same l
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import AnchorOp
 from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.variable import Variable
-from sdgraph.kernels.codegen.kernel import Kernel
 from sdgraph.kernels.codegen.values import Tensor, Value
 from sdgraph.kernels.schedules.attention import MAX_WIDTH
 from sdgraph.kernels.templates.attention import OPERANDS, Sweep, Target
@@ -50,8 +49,9 @@ class _SweepOp(AnchorOp):
         fits = all(isinstance(width, int) and 0 < width <= MAX_WIDTH for width in widths)
         return fits and query.shape[-2] != 1  # one query's scores are smaller than the keys
 
-    def common_float(self, mask: DType, *others: DType) -> DType:
-        dtype = common_dtype(*others)
+    def common_float(self, dtypes: Sequence[DType]) -> DType:
+        """The one dtype of all the inputs but the mask."""
+        dtype, mask = common_dtype(*dtypes[:3], *dtypes[4:]), dtypes[3]
         require_dtype(dtype, (float32, float64), "the dtype")
         require_dtype(mask, (bool_, dtype), "the mask's dtype")
         return dtype
@@ -117,13 +117,13 @@ class Attend(_SweepOp):
     arity = 5
 
     def infer_dtypes(self, *dtypes: DType) -> Sequence[DType]:
-        return [self.common_float(dtypes[3], *dtypes[:3], dtypes[4])] * 2
+        return [self.common_float(dtypes)] * 2
 
     def infer_shapes(self, *shapes: Shape) -> Sequence[Shape]:
         output = self.output_shape(*shapes)
         return [output, (*output[:-1], 2)]
 
-    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Kernel[Any]:
+    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Sweep:
         return self.sweep("output", inputs, outputs)
 
     def expand(self, *inputs: Variable) -> Variables:
@@ -157,7 +157,7 @@ class AttendGradient(_SweepOp):
     arity = 7
 
     def infer_dtypes(self, *dtypes: DType) -> Sequence[DType]:
-        return [self.common_float(dtypes[3], *dtypes[:3], *dtypes[4:])]
+        return [self.common_float(dtypes)]
 
     def infer_shapes(self, *shapes: Shape) -> Sequence[Shape]:
         output = self.output_shape(*shapes[:5])
@@ -165,7 +165,7 @@ class AttendGradient(_SweepOp):
         require_shape(shapes[6], (*output[:-1], 3), "the statistics")
         return [shapes[OPERANDS.index(self.config.wrt)]]
 
-    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Kernel[Any]:
+    def kernel(self, inputs: Sequence[Value], outputs: Sequence[Tensor]) -> Sweep:
         return self.sweep(self.config.wrt, inputs, outputs)
 
     def expand(self, *inputs: Variable) -> Variables:
