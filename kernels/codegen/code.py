@@ -14,14 +14,14 @@ from dataclasses import dataclass, field, replace
 
 from sdgraph.base import dims
 from sdgraph.base.dims import Atom, Dim, Quotient, Size
-from sdgraph.base.dtypes import DType, bool_, float16, int32
+from sdgraph.base.dtypes import DType, bool_, float16, int32, int64
 from sdgraph.base.polynomials import format_terms
 from sdgraph.kernels.codegen import library
 from sdgraph.kernels.codegen.binding import Binding
 from sdgraph.kernels.codegen.index import Counter, Word, counter, counters_in, setting
 from sdgraph.kernels.codegen.kernel import STATUS, Launch
 from sdgraph.kernels.codegen.scalars import Expr, literal, select, wgsl_type
-from sdgraph.kernels.codegen.storage import VECTOR, can_vectorise
+from sdgraph.kernels.codegen.storage import VECTOR
 from sdgraph.kernels.codegen.values import Result, Tensor
 
 _NAME = re.compile(r"[A-Za-z_]\w*")
@@ -319,7 +319,8 @@ class Code:
 
     def _bind(self, tensor: Tensor, vector: bool) -> Binding:
         if tensor not in self._bindings:
-            vector = vector and can_vectorise(tensor.dtype) and tensor.size % VECTOR == 0
+            # WGSL has no type for four int64s.
+            vector = vector and tensor.dtype != int64 and tensor.size % VECTOR == 0
             name = f"buffer{len(self._bindings)}"
             self._bindings[tensor] = Binding(name, tensor.format, vector, tensor.segments)
         return self._bindings[tensor]

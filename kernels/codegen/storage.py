@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from sdgraph.base.dims import Size
-from sdgraph.base.dtypes import Array, DType, bool_, int64, uint8
+from sdgraph.base.dtypes import Array, DType, bool_, uint8
 from sdgraph.kernels.codegen.library import define
 
 #: The elements that one vector access moves.
@@ -46,11 +46,6 @@ class Segments:
 
     count: int = 1
     nbytes: int = 0
-
-
-def can_vectorise(dtype: DType) -> bool:
-    """Whether WGSL has a type for four elements of `dtype`."""
-    return dtype != int64
 
 
 # WGSL's own conversions may flush small float16s to zero, and promise nothing for infinity and NaN.

@@ -18,9 +18,10 @@ def vector_width(extent: Size) -> int:
     return VECTOR if extent % VECTOR == 0 else 1
 
 
-def default_workgroup_size(device: DeviceInfo) -> int:
-    """A workgroup size for invocations that do not cooperate."""
-    return device.workgroup_size or min(256, device.max_workgroup_size)
+def choose_workgroup_size(device: DeviceInfo, *, gpu: int = 256, cpu: int = 256) -> int:
+    """The size that the user set, or else that for the device's family, within its limit."""
+    preferred = gpu if device.schedule == "gpu" else cpu
+    return device.workgroup_size or min(preferred, device.max_workgroup_size)
 
 
 def workgroup_sizes(device: DeviceInfo) -> list[int]:

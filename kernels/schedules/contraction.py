@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.errors import LimitError
 from sdgraph.kernels.codegen.kernel import MAX_ITERATIONS
-from sdgraph.kernels.schedules.common import BUSY, power_of_two
+from sdgraph.kernels.schedules.common import BUSY, choose_workgroup_size, power_of_two
 
 #: The most steps of four products that one invocation adds up.
 _MAX_STEPS = 4096
@@ -94,9 +94,9 @@ def split(tiling: Tiling, device: DeviceInfo, actual: Problem) -> Tiling:
 
 
 def _for_gpu(device: DeviceInfo, problem: Problem) -> Tiling:
-    size = device.workgroup_size or min(256, device.max_workgroup_size)
+    size = choose_workgroup_size(device)
     if problem.rows == 1:
-        return Tiling(device.workgroup_size or min(64, size), 1, 4)
+        return Tiling(choose_workgroup_size(device, gpu=64), 1, 4)
     rows = 8 if problem.rows >= 512 and problem.columns >= 64 else 4
     team_columns = math.gcd(size, min(16, power_of_two(-(-problem.columns // 4))))
     team_rows = size // team_columns

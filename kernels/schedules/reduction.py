@@ -15,7 +15,7 @@ from sdgraph.base.errors import LimitError
 from sdgraph.base.shapes import Shape, size_of
 from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.kernel import MAX_ITERATIONS
-from sdgraph.kernels.schedules.common import BUSY, power_of_two, vector_width
+from sdgraph.kernels.schedules.common import BUSY, choose_workgroup_size, power_of_two, vector_width
 
 #: Rows up to this long are printed with no loop, which turns their index arithmetic to constants.
 _UNROLLED_LENGTH = 25
@@ -73,7 +73,7 @@ class RowSchedule:
 def choose_row_schedule(device: DeviceInfo, problem: RowProblem, sizes: SizeClass) -> RowSchedule:
     """Everything but the split is chosen for typical sizes, so that it seldom changes."""
     gpu, length = device.schedule == "gpu", problem.length
-    size = device.workgroup_size or min(256 if gpu else 16, device.max_workgroup_size)
+    size = choose_workgroup_size(device, cpu=16)
     unrolled = isinstance(length, int) and length * problem.reductions <= _UNROLLED_LENGTH
     schedule, rows = RowSchedule(size, loop="none" if unrolled else "plain"), size_of(problem.kept)
     if problem.contiguous:

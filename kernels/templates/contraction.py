@@ -29,7 +29,7 @@ from sdgraph.kernels.schedules.contraction import (
     split,
 )
 from sdgraph.kernels.schedules.reduction import RowSchedule
-from sdgraph.kernels.templates.reduction import Rows, sum_of_parts
+from sdgraph.kernels.templates.reduction import sum_of_parts
 
 #: A tall register tile is multiplied this many rows at a time, each group under its own `if`. That
 #: skips rows past the edge. It also pays where there are none: in one long block, LLVM interleaves
@@ -76,7 +76,7 @@ class Contraction(Kernel[Tiling]):
         partials = Tensor((parts, outputs), float32, "partial products")
         partial = Result(partials.shape, float32)
         product = Contraction(self.left, self.right, partial, Epilogue(((partials, partial),)))
-        total = Rows([sum_of_parts(partials, self.result)], self.epilogue, Epilogue(()))
+        total = sum_of_parts(partials, self.result, self.epilogue)
         return [
             _Printer(product, schedule, parts).launch(),
             *total.launches(RowSchedule(schedule.workgroup_size, across=vector_width(outputs))),

@@ -19,6 +19,7 @@ from sdgraph.kernels.codegen.index import flatten, unflatten
 from sdgraph.kernels.codegen.kernel import Kernel, Launch
 from sdgraph.kernels.codegen.scalars import Expr, Formula, apply_formula, select, wrap
 from sdgraph.kernels.codegen.values import Tensor, Value
+from sdgraph.kernels.schedules.common import choose_workgroup_size
 
 #: The elements of a chunk. A CPU's is no power of two, or its lanes would share cache sets.
 _CHUNK = {"cpu": 500, "gpu": 32}
@@ -55,8 +56,7 @@ class Cumulate(Kernel[CumulateSchedule]):
         chunk, levels = _CHUNK[device.schedule], 0
         while length > _WHOLE[device.schedule][outer * inner >= _MANY]:
             length, levels = -(-length // chunk), levels + 1
-        size = min(64 if device.schedule == "gpu" else 16, device.max_workgroup_size)
-        return CumulateSchedule(device.workgroup_size or size, chunk, levels)
+        return CumulateSchedule(choose_workgroup_size(device, gpu=64, cpu=16), chunk, levels)
 
     def launches(self, schedule: CumulateSchedule) -> list[Launch]:
         return self._level(schedule, schedule.levels, self.operands, [self.output])

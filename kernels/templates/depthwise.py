@@ -25,7 +25,7 @@ from sdgraph.kernels.codegen.index import Index, counter, flatten, setting, unfl
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.codegen.scalars import wrap
 from sdgraph.kernels.codegen.values import Result, Tensor, Value
-from sdgraph.kernels.schedules.common import BUSY, vector_width
+from sdgraph.kernels.schedules.common import BUSY, choose_workgroup_size, vector_width
 from sdgraph.kernels.schedules.reduction import RowSchedule
 from sdgraph.kernels.templates.reduction import Rows, sum_of_parts
 
@@ -72,12 +72,11 @@ class _Depthwise:
         self.type = "f32" if self.lanes == 1 else "vec4<f32>"
 
     def _blocking(self, device: DeviceInfo, sizes: SizeClass) -> Blocking:
-        gpu = device.schedule == "gpu"
-        size = device.workgroup_size or min(64 if gpu else 16, device.max_workgroup_size)
+        size = choose_workgroup_size(device, gpu=64, cpu=16)
         if sizes.most(self.patches.size) < _SMALL_WORK:
             return Blocking(size, 1, 1)
         few, height = self.taps <= 25, 1 if self.image[1] == 1 else 2
-        if gpu or self.image[2] == 1:
+        if device.schedule == "gpu" or self.image[2] == 1:
             return Blocking(size, height, 4 if few else 2)
         return Blocking(size, 1 if self.image[1] == 1 else 4 if few else 2, 64, slides=True)
 
@@ -237,5 +236,4 @@ class SumOverPositions(_Depthwise, Kernel[StripSchedule]):
     def _total(self, count: int) -> tuple[Tensor, Rows]:
         """The sums of the strips, and the kernel that adds them up."""
         partials = Tensor((setting("strips", count), self.result.size), float32, "partial sums")
-        reduction = sum_of_parts(partials, self.result)
-        return partials, Rows([reduction], self.epilogue, Epilogue(()))
+        return partials, sum_of_parts(partials, self.result, self.epilogue)

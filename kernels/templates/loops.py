@@ -10,7 +10,7 @@ from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import unflatten
 from sdgraph.kernels.codegen.kernel import Kernel, Launch
 from sdgraph.kernels.codegen.values import Tensor, Value
-from sdgraph.kernels.schedules.common import default_workgroup_size, vector_width
+from sdgraph.kernels.schedules.common import choose_workgroup_size, vector_width
 from sdgraph.kernels.templates.pointwise import PointwiseSchedule
 
 #: The int32s of each entry of a gate: three counts of workgroups, and one of padding.
@@ -66,7 +66,7 @@ class StoreRow(Kernel[PointwiseSchedule]):
     stack: Tensor
 
     def schedule(self, device: DeviceInfo, sizes: SizeClass) -> PointwiseSchedule:
-        return PointwiseSchedule(default_workgroup_size(device), vector_width(self.row.size))
+        return PointwiseSchedule(choose_workgroup_size(device), vector_width(self.row.size))
 
     def launches(self, schedule: PointwiseSchedule) -> list[Launch]:
         row, width = self.row, schedule.width

@@ -9,7 +9,7 @@ from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.codegen.values import Tensor, Value
-from sdgraph.kernels.schedules.common import default_workgroup_size, vector_width, workgroup_sizes
+from sdgraph.kernels.schedules.common import choose_workgroup_size, vector_width, workgroup_sizes
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Pointwise(Kernel[PointwiseSchedule]):
     epilogue: Epilogue
 
     def schedule(self, device: DeviceInfo, sizes: SizeClass) -> PointwiseSchedule:
-        return PointwiseSchedule(default_workgroup_size(device), vector_width(self.size))
+        return PointwiseSchedule(choose_workgroup_size(device), vector_width(self.size))
 
     def candidates(self, device: DeviceInfo, sizes: SizeClass) -> list[PointwiseSchedule]:
         return [
@@ -55,7 +55,7 @@ class SideBySide(Kernel[int]):
     stores: Sequence[tuple[Tensor, Value]]
 
     def schedule(self, device: DeviceInfo, sizes: SizeClass) -> int:
-        return default_workgroup_size(device)
+        return choose_workgroup_size(device)
 
     def launches(self, schedule: int) -> list[Launch]:
         code = Code(schedule)

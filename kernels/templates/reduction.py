@@ -61,10 +61,11 @@ class Reduction:
         return apply_formula(self.combine, self.dtype, a, b)
 
 
-def sum_of_parts(partials: Tensor, result: Result) -> Reduction:
-    """Adds up the rows of `partials`, which a kernel that was split has left one for each part."""
+def sum_of_parts(partials: Tensor, result: Result, epilogue: Epilogue) -> Rows:
+    """The kernel that finishes a split sum, whose `partials` have one row for each part."""
     terms = partials.permute((1, 0))
-    return Reduction(terms, "{0} + {1}", 0, result, contiguous=False, is_sum=True)
+    total = Reduction(terms, "{0} + {1}", 0, result, contiguous=False, is_sum=True)
+    return Rows([total], epilogue, Epilogue(()))
 
 
 @dataclass(eq=False)

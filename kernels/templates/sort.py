@@ -18,6 +18,7 @@ from sdgraph.kernels.codegen.index import flatten, setting, unflatten
 from sdgraph.kernels.codegen.kernel import Kernel, Launch
 from sdgraph.kernels.codegen.scalars import Expr, apply_formula
 from sdgraph.kernels.codegen.values import Tensor, Value
+from sdgraph.kernels.schedules.common import choose_workgroup_size
 
 #: The length of the first runs, and of an invocation's piece, which divides twice that.
 _RUN_AND_PIECE = {"cpu": (16, 32), "gpu": (32, 8)}
@@ -57,7 +58,7 @@ class Sort(Kernel[SortSchedule]):
     def schedule(self, device: DeviceInfo, sizes: SizeClass) -> SortSchedule:
         run, piece = _RUN_AND_PIECE[device.schedule]
         merges = ((sizes.most(self.keys.shape[1]) - 1) // run).bit_length()
-        return SortSchedule(_workgroup_size(device), run, piece, merges)
+        return SortSchedule(choose_workgroup_size(device, gpu=128, cpu=32), run, piece, merges)
 
     def launches(self, schedule: SortSchedule) -> list[Launch]:
         shape, dtype = self.keys.shape, self.keys.dtype
@@ -142,7 +143,7 @@ class Bisect(Kernel[int]):
     output: Tensor
 
     def schedule(self, device: DeviceInfo, sizes: SizeClass) -> int:
-        return _workgroup_size(device)
+        return choose_workgroup_size(device, gpu=128, cpu=32)
 
     def launches(self, schedule: int) -> list[Launch]:
         code, (length,) = Code(schedule), self.keys.shape
@@ -158,11 +159,6 @@ class Bisect(Kernel[int]):
                 code.line(f"if {below} {{ low = middle + 1; }} else {{ high = middle; }}")
             code.store(self.output, flatten(index, self.output.shape), ["low"])
         return [code.finish(ceil_divide(self.output.size, schedule), work=self.output.size * 32)]
-
-
-def _workgroup_size(device: DeviceInfo) -> int:
-    size = 128 if device.schedule == "gpu" else 32
-    return device.workgroup_size or min(size, device.max_workgroup_size)
 
 
 def _less(a: Expr, b: Expr) -> str:
