@@ -15,7 +15,14 @@ from sdgraph.kernels.codegen.library import define
 from sdgraph.ops.creation import ones_like
 from sdgraph.ops.elementwise.arithmetic import sign
 from sdgraph.ops.elementwise.comparison import isinf, where
-from sdgraph.ops.elementwise.formulas import Binary, Unary, binary, float_function, unary
+from sdgraph.ops.elementwise.formulas import (
+    Binary,
+    Unary,
+    binary,
+    float_function,
+    unary,
+    wide_range_function,
+)
 
 __all__ = [
     "exp",
@@ -174,46 +181,22 @@ def _hypot_gradient(g: Variable, a: Variable, b: Variable, y: Variable) -> Gradi
 
 _LOG_2, _LOG_10 = math.log(2), math.log(10)
 
-exp: Unary = float_function(
-    "exp", "`e ** x`.", np.exp, lambda g, x, y: g * y, wide_range_inputs=(0,)
+exp: Unary = wide_range_function("exp", "`e ** x`.", np.exp, lambda g, x, y: g * y)
+exp2 = wide_range_function("exp2", "`2 ** x`.", np.exp2, lambda g, x, y: g * y * _LOG_2)
+expm1 = wide_range_function(
+    "expm1", "`exp(x) - 1`, accurate near 0.", np.expm1, lambda g, x, y: g * exp(x)
 )
-exp2 = float_function(
-    "exp2", "`2 ** x`.", np.exp2, lambda g, x, y: g * y * _LOG_2, wide_range_inputs=(0,)
+log = wide_range_function("log", "The natural logarithm.", np.log, lambda g, x, y: g / x)
+log2 = wide_range_function(
+    "log2", "The logarithm to base 2.", np.log2, lambda g, x, y: g / x / _LOG_2
 )
-expm1 = float_function(
-    "expm1",
-    "`exp(x) - 1`, accurate near 0.",
-    np.expm1,
-    lambda g, x, y: g * exp(x),
-    wide_range_inputs=(0,),
+log10 = wide_range_function(
+    "log10", "The logarithm to base 10.", np.log10, lambda g, x, y: g / x / _LOG_10
 )
-log = float_function(
-    "log", "The natural logarithm.", np.log, lambda g, x, y: g / x, wide_range_inputs=(0,)
+log1p = wide_range_function(
+    "log1p", "`log(1 + x)`, accurate near 0.", np.log1p, lambda g, x, y: g / (1 + x)
 )
-log2 = float_function(
-    "log2",
-    "The logarithm to base 2.",
-    np.log2,
-    lambda g, x, y: g / x / _LOG_2,
-    wide_range_inputs=(0,),
-)
-log10 = float_function(
-    "log10",
-    "The logarithm to base 10.",
-    np.log10,
-    lambda g, x, y: g / x / _LOG_10,
-    wide_range_inputs=(0,),
-)
-log1p = float_function(
-    "log1p",
-    "`log(1 + x)`, accurate near 0.",
-    np.log1p,
-    lambda g, x, y: g / (1 + x),
-    wide_range_inputs=(0,),
-)
-sqrt = float_function(
-    "sqrt", "The square root.", np.sqrt, lambda g, x, y: g / (2 * y), wide_range_inputs=(0,)
-)
+sqrt = wide_range_function("sqrt", "The square root.", np.sqrt, lambda g, x, y: g / (2 * y))
 rsqrt = unary(
     "rsqrt",
     "`1 / sqrt(x)`.",

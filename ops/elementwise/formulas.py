@@ -1,6 +1,7 @@
 """The base of the built-in elementwise ops: each is a formula, a ufunc and a derivative."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -113,6 +114,10 @@ def float_function(
 ) -> Unary:
     """`unary`, for a function of floats whose WGSL is the library's `<name>_f32`."""
     return unary(name, doc, numpy, f"{name}_f32({{0}})", derivative, takes=FLOATS, **traits)
+
+
+#: `float_function`, for one whose result or slope can leave float16's range on ordinary inputs.
+wide_range_function = partial(float_function, wide_range_inputs=(0,))
 
 
 def binary(

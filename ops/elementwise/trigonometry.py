@@ -15,7 +15,7 @@ from sdgraph.kernels.codegen.library import define, polynomial
 from sdgraph.ops.elementwise.arithmetic import square
 from sdgraph.ops.elementwise.comparison import where
 from sdgraph.ops.elementwise.exponential import HypotSlope, hypot, radius, rsqrt
-from sdgraph.ops.elementwise.formulas import Unary, binary, float_function
+from sdgraph.ops.elementwise.formulas import Unary, binary, float_function, wide_range_function
 
 __all__ = [
     "acos",
@@ -145,9 +145,7 @@ def _one_minus_square(x: Variable) -> Variable:
 
 sin: Unary = float_function("sin", "The sine.", np.sin, lambda g, x, y: g * cos(x))
 cos: Unary = float_function("cos", "The cosine.", np.cos, lambda g, x, y: -g * sin(x))
-tan = float_function(
-    "tan", "The tangent.", np.tan, lambda g, x, y: g * (1 + square(y)), wide_range_inputs=(0,)
-)
+tan = wide_range_function("tan", "The tangent.", np.tan, lambda g, x, y: g * (1 + square(y)))
 asin = float_function(
     "asin", "The inverse sine.", np.arcsin, lambda g, x, y: g * rsqrt(_one_minus_square(x))
 )
@@ -163,11 +161,11 @@ atan2 = binary(
     _atan2_gradient,
     takes=FLOATS,
 )
-sinh: Unary = float_function(
-    "sinh", "The hyperbolic sine.", np.sinh, lambda g, x, y: g * cosh(x), wide_range_inputs=(0,)
+sinh: Unary = wide_range_function(
+    "sinh", "The hyperbolic sine.", np.sinh, lambda g, x, y: g * cosh(x)
 )
-cosh: Unary = float_function(
-    "cosh", "The hyperbolic cosine.", np.cosh, lambda g, x, y: g * sinh(x), wide_range_inputs=(0,)
+cosh: Unary = wide_range_function(
+    "cosh", "The hyperbolic cosine.", np.cosh, lambda g, x, y: g * sinh(x)
 )
 asinh = float_function(
     "asinh", "The inverse hyperbolic sine.", np.arcsinh, lambda g, x, y: g / hypot(x, 1)
