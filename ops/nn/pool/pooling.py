@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Protocol, Unpack
+from typing import ClassVar, Unpack
 
 from sdgraph.base.dims import Size, is_nonnegative
 from sdgraph.base.dtypes import DType, accumulator, float16, float32, int32
@@ -176,25 +176,13 @@ def _places(x: Variable, pixels: Shape) -> Variable:
     return reshape(iota(x.graph, size_of(pixels)), (1, *pixels, 1))
 
 
-class PoolFunction(Protocol):
-    """The signature of a pool with sliding windows."""
-
-    def __call__(
-        self, x: Operand, *, config: PoolConfig | None = None, **settings: Unpack[PoolKeywords]
-    ) -> Variable: ...
-
-
-class AdaptivePoolFunction(Protocol):
-    """The signature of a pool with a given output size."""
-
-    def __call__(self, x: Operand, output_size: OutputSize, data_format: str = ...) -> Variable: ...
-
-
 def _register(name: str, kind: type[_Pool], config: type[ImageConfig]) -> type[_Pool]:
     return builtin_op(name)(type(name, (kind,), {"config_class": config, "__module__": __name__}))
 
 
-def _sliding(name: str, kind: type[_Pool], config: type[PoolConfig], doc: str) -> PoolFunction:
+def _sliding(
+    name: str, kind: type[_Pool], config: type[PoolConfig], doc: str
+) -> Callable[..., Variable]:
     op = _register(name, kind, config)
 
     def pool(
@@ -208,7 +196,7 @@ def _sliding(name: str, kind: type[_Pool], config: type[PoolConfig], doc: str) -
 
 def _adaptive(
     name: str, kind: type[_Pool], config: type[AdaptivePoolConfig], doc: str
-) -> AdaptivePoolFunction:
+) -> Callable[..., Variable]:
     op = _register(name, kind, config)
 
     def pool(x: Operand, output_size: OutputSize, data_format: str = config.formats[0]) -> Variable:
