@@ -44,9 +44,9 @@ from sdgraph.ops.elementwise.exponential import log, log1p, sqrt
 from sdgraph.ops.elementwise.trigonometry import cos
 from sdgraph.ops.layout.views import ShapeConfig, broadcast_to
 from sdgraph.ops.random_bits import RandomBits, set_rank
-from sdgraph.ops.ranges import unit_for_span
+from sdgraph.ops.ranges import range_scale
 from sdgraph.ops.reductions.basic import argmax
-from sdgraph.ops.reductions.logsumexp import shift_of
+from sdgraph.ops.reductions.logsumexp import stable_shift
 from sdgraph.ops.reductions.sorting import argsort
 
 __all__ = [
@@ -79,7 +79,7 @@ class FractionConfig(Config):
 
 
 @builtin_op("bits_to_fraction")
-class Fraction(ElementwiseOp):
+class UnitFloat(ElementwiseOp):
     """A float in `[0, 1)`, from as many of the highest bits as it holds exactly."""
 
     config: FractionConfig
@@ -100,7 +100,7 @@ class Fraction(ElementwiseOp):
 
 
 @builtin_op("bits_below")
-class Below(ElementwiseOp):
+class BoundedInteger(ElementwiseOp):
     """An integer in `[0, count)`, whose bias is below `count / 2**64`. Both are unsigned."""
 
     def infer_dtypes(self, bits: DType, count: DType) -> Sequence[DType]:
@@ -137,7 +137,7 @@ class _Sampler:
         return _operand(self.graph, x, self.wide, self.shape)
 
     def fraction(self, dtype: DType) -> Variable:
-        return Fraction(dtype=dtype.name).single(_bits(self.graph, self.shape))
+        return UnitFloat(dtype=dtype.name).single(_bits(self.graph, self.shape))
 
     def exponential(self) -> Variable:
         return -log1p(-self.fraction(self.wide))
@@ -173,7 +173,7 @@ def uniform(
     _require_order(low, high, f"low must be at most high, got {low!s} and {high!s}")
     sampler = _Sampler(shape, dtype, graph, low, high)
     start, stop = sampler.parameter(low), sampler.parameter(high)
-    unit = unit_for_span(start, stop)
+    unit = range_scale(start, stop)
     start, stop = start / unit, stop / unit
     return cast((start + (stop - start) * sampler.fraction(sampler.dtype)) * unit, sampler.dtype)
 
@@ -263,7 +263,7 @@ def randint(
     else:
         for holds in (start < stop, start >= limits.min, stop - 1 <= limits.max):
             count = Check(CheckConfig(f"randint: {requirement}")).single(count, holds)
-    return cast(start + Below().single(_bits(graph, shape), count), dtype)
+    return cast(start + BoundedInteger().single(_bits(graph, shape), count), dtype)
 
 
 @builder
@@ -275,7 +275,7 @@ def categorical(logits: Operand, axis: int = -1) -> Variable:
 def with_gumbel_noise(logits: Variable, axis: int) -> Variable:
     """The logits plus noise. Their peak is taken off first, or rounding could swallow the noise."""
     noise = gumbel(logits.shape, dtype=logits.dtype, graph=logits.graph)
-    return logits - shift_of(logits, axis) + noise
+    return logits - stable_shift(logits, axis) + noise
 
 
 @builder

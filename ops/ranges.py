@@ -105,7 +105,7 @@ def linspace(
     first, last = (cast(x, steps.dtype) for x in as_variables(steps, start, stop)[1:])
     steps = reshape(steps, (num,) + (1,) * max(first.ndim, last.ndim))
     intervals = dims.maximum(num - 1 if endpoint else num, 1)
-    unit = unit_for_span(first, last)
+    unit = range_scale(first, last)
     first, last = first / unit, last / unit
     step = (last - first) / intervals
     # Each half counts from its own end, so that both ends are exact.
@@ -113,7 +113,7 @@ def linspace(
     return cast(where(2 * steps <= intervals, first + step * steps, back) * unit, dtype)
 
 
-def unit_for_span(first: Variable, last: Variable) -> Variable:
+def range_scale(first: Variable, last: Variable) -> Variable:
     """A power of two to scale a range by, so that its steps neither overflow nor underflow."""
     limits, size = np.finfo(first.dtype), stop_gradient(maximum(abs(first), abs(last)))
     small = 2.0 ** (limits.minexp // 2)

@@ -193,7 +193,7 @@ class Code:
 
     def index(self, index: Size) -> str:
         """An index or a size as an `i32` that needs no parentheses."""
-        text = _HUGE.sub(_wrapped, format_terms(dims.terms(index), self._atom))
+        text = _HUGE.sub(_wrap_to_i32, format_terms(dims.terms(index), self._atom))
         if isinstance(index, Dim) and index.atom is None:
             return self._let(text, int32, "i")
         return f"({text})" if text.startswith("-") else text
@@ -233,9 +233,9 @@ class Code:
         lane = address % VECTOR if self._vectorise else None
         binding = self._bind(tensor, vector=isinstance(lane, int))
         if binding.vector and isinstance(lane, int):
-            group = self.let(binding.read_vector(self._from_zero(address // VECTOR)), tensor.dtype)
+            group = self.let(binding.read_vector(self._clamped(address // VECTOR)), tensor.dtype)
             return Expr(f"{group}.{'xyzw'[lane]}", tensor.dtype)
-        return self.let(binding.read(self._from_zero(address)), tensor.dtype)
+        return self.let(binding.read(self._clamped(address)), tensor.dtype)
 
     def reload(self, tensor: Tensor, address: Size) -> Expr:
         """An element of a tensor that this shader also writes, as it is here and now."""
@@ -306,7 +306,7 @@ class Code:
             else max(library.operations(body) // printed, Launch.operations_per_work),
         )
 
-    def _from_zero(self, address: Size) -> str:
+    def _clamped(self, address: Size) -> str:
         """A driver may merge nearby loads into one, which is all zeros if it starts below 0."""
         text = self.index(address)
         return text if dims.is_nonnegative(address) else self._let(f"max({text}, 0)", int32, "i")
@@ -367,7 +367,7 @@ def starting_at(launch: Launch, first: Size) -> Launch:
     return replace(launch, source=source, uniforms=(first, *launch.uniforms))
 
 
-def _wrapped(number: re.Match[str]) -> str:
+def _wrap_to_i32(number: re.Match[str]) -> str:
     """A coefficient that no `i32` holds, modulo 2**32. The index that it is part of still fits."""
     value = int(number[0])
     return number[0] if value < 1 << 31 else f"bitcast<i32>({value % (1 << 32)}u)"

@@ -45,7 +45,7 @@ define("""
 """)
 
 
-class _Form(NamedTuple):
+class _Roles(NamedTuple):
     """Which operands a sweep uses for what.
 
     Attributes:
@@ -65,11 +65,11 @@ class _Form(NamedTuple):
         return list(dict.fromkeys([*(name for _, name in self.products), self.carried]))
 
 
-_FORMS: dict[Target, _Form] = {
-    "output": _Form((("query", "key"),), "value"),
-    "query": _Form((("query", "key"), ("cotangent", "value")), "key"),
-    "key": _Form((("key", "query"), ("value", "cotangent")), "query"),
-    "value": _Form((("key", "query"),), "cotangent"),
+_ROLES: dict[Target, _Roles] = {
+    "output": _Roles((("query", "key"),), "value"),
+    "query": _Roles((("query", "key"), ("cotangent", "value")), "key"),
+    "key": _Roles((("key", "query"), ("value", "cotangent")), "query"),
+    "value": _Roles((("key", "query"),), "cotangent"),
 }
 
 
@@ -95,26 +95,26 @@ class Sweep(Kernel[SweepTiling]):
     outputs: Sequence[Tensor]
 
     @property
-    def form(self) -> _Form:
+    def roles(self) -> _Roles:
         """The roles of the operands."""
-        return _FORMS[self.target]
+        return _ROLES[self.target]
 
     @property
     def lengths(self) -> tuple[Size, Size, Size]:
         """The number of items, and of the owned and the visited rows in each."""
         items, queries, keys = self.mask.shape
-        return (items, queries, keys) if self.form.owns_queries else (items, keys, queries)
+        return (items, queries, keys) if self.roles.owns_queries else (items, keys, queries)
 
     def blocks(self, name: str) -> int:
         """The width of an operand, in blocks of four."""
         return evaluate(ceil_divide(self.operands[name].shape[2], 4), {})
 
     def schedule(self, device: DeviceInfo, sizes: SizeClass) -> SweepTiling:
-        form = self.form
+        roles = self.roles
         items, owned, visited = sizes.largest(self.lengths)
-        multiplied = sum(self.blocks(name) for name, _ in form.products)
-        loaded = sum(map(self.blocks, form.visited))
-        extents = Extents(items, owned, visited, multiplied, self.blocks(form.carried), loaded)
+        multiplied = sum(self.blocks(name) for name, _ in roles.products)
+        loaded = sum(map(self.blocks, roles.visited))
+        extents = Extents(items, owned, visited, multiplied, self.blocks(roles.carried), loaded)
         return choose_tiling(device, extents, isinstance(size_of(self.lengths), int))
 
     def candidates(self, device: DeviceInfo, sizes: SizeClass) -> list[SweepTiling]:
@@ -130,20 +130,20 @@ class _Printer:
     """Prints one shader. Positions along a width count blocks of four."""
 
     def __init__(self, kernel: Sweep, tiling: SweepTiling) -> None:
-        self.kernel, self.tiling, self.form = kernel, tiling, kernel.form
+        self.kernel, self.tiling, self.roles = kernel, tiling, kernel.roles
         self.code = Code(tiling.workgroup_size, vectorise=True, rolled=tiling.rolled)
         self.items, self.owned, self.visited = kernel.lengths
         self.item = counter("item", self.items)
         self.rows = [counter(f"row{n}", self.owned) for n in range(tiling.rows)]
-        strip = -(-kernel.blocks(self.form.carried) // tiling.strips)
+        strip = -(-kernel.blocks(self.roles.carried) // tiling.strips)
         self.sums = [[f"sum{n}_{block}" for block in range(strip)] for n in range(tiling.rows)]
 
     def launch(self) -> Launch:
         code, kernel, tiling = self.code, self.kernel, self.tiling
-        owned_operands = [name for name, _ in self.form.products]
-        for name in (*owned_operands, *self.form.visited):
-            self._load_hook(name)
-        self._store_hook()
+        owned_operands = [name for name, _ in self.roles.products]
+        for name in (*owned_operands, *self.roles.visited):
+            self._print_loader(name)
+        self._print_store()
         height = tiling.workgroup_size * tiling.rows
         grid = (self.items, ceil_divide(self.owned, height), tiling.strips)
         tiles = size_of(grid)
@@ -171,7 +171,7 @@ class _Printer:
             for n in range(tiling.rows):
                 with code.block(f"if (own_row + {n} < {code.index(self.owned)})"):
                     self._store(n)
-        width = sum(map(kernel.blocks, (*owned_operands, self.form.carried))) * 4
+        width = sum(map(kernel.blocks, (*owned_operands, self.roles.carried))) * 4
         return code.finish(
             tiles,
             part="" if kernel.target == "output" else f"{kernel.target} gradient",
@@ -192,14 +192,14 @@ class _Printer:
         """Print the loop over the rows that any of the workgroup's own may be paired with."""
         code, span = self.code, self.tiling.span
         start, stop = "0", code.index(self.visited)
-        if self.kernel.causal and self.form.owns_queries:
+        if self.kernel.causal and self.roles.owns_queries:
             stop = f"min(first_row + {height}, {stop})"
         elif self.kernel.causal:
             start = "first_row"
         if self.tiling.sharing == "workgroup":
             with code.block(f"for (var base = {start}; base < {stop}; base += {span})"):
                 code.line(f"let end = min(base + {span}, {stop});")
-                for name in self.form.visited:
+                for name in self.roles.visited:
                     self._stage(name)
                 code.line("workgroupBarrier();")
                 with code.loop("visited", self.visited, "base", "end") as visited:
@@ -220,29 +220,29 @@ class _Printer:
 
     def _visit(self, visited: Size) -> None:
         """Add one visited row to the sums. It is skipped if the mask hides it from all the rows."""
-        code, form = self.code, self.form
+        code, roles = self.code, self.roles
         masked = [self._is_kept(row, visited) for row in self.rows]
         wanted = " | ".join(masked)
         if self.tiling.sharing == "subgroup":
             wanted = f"subgroupAny({wanted})"
         with nullcontext() if "true" in masked else code.block(f"if ({wanted})"):
             other = code.counter("other", "visited", self.visited)  # keeps the work in here
-            for number, (own, name) in enumerate(form.products):
+            for number, (own, name) in enumerate(roles.products):
                 totals = [f"product{n}_{number}" for n in range(len(self.rows))]
                 code.line("\n".join(f"var {total} = vec4(0.0f);" for total in totals))
                 for block, vector in enumerate(self._read(name, self.kernel.blocks(name), None)):
                     for n, total in enumerate(totals):
                         code.line(f"{total} = fma({own}{n}_{block}, {vector}, {total});")
             for n, row in enumerate(self.rows):
-                self._weigh(n, self._pair(row, other), masked[n])
+                self._print_weight(n, self._pair(row, other), masked[n])
             first = "first_block" if self.tiling.strips > 1 else None
-            for block, vector in enumerate(self._read(form.carried, len(self.sums[0]), first)):
+            for block, vector in enumerate(self._read(roles.carried, len(self.sums[0]), first)):
                 for n, sums in enumerate(self.sums):
                     code.line(f"{sums[block]} = fma(weight{n}, {vector}, {sums[block]});")
 
     def _pair(self, row: Size, visited: Size) -> Index:
         """The item, the query and the key."""
-        return (self.item, row, visited) if self.form.owns_queries else (self.item, visited, row)
+        return (self.item, row, visited) if self.roles.owns_queries else (self.item, visited, row)
 
     def _is_kept(self, row: Size, visited: Size) -> str:
         mask = self.kernel.mask
@@ -266,7 +266,7 @@ class _Printer:
                 text = f"load_{name}(item, other, {position})"
             yield code.let(text, float32)
 
-    def _weigh(self, n: int, pair: Index, kept: str) -> None:
+    def _print_weight(self, n: int, pair: Index, kept: str) -> None:
         """Print `weight<n>`, for one of the invocation's rows."""
         code, kernel = self.code, self.kernel
         score = f"add_lanes(product{n}_0) * {code.constant(kernel.scale, float32)}"
@@ -314,7 +314,7 @@ class _Printer:
         with code.loop("block", len(self.sums[n]), stop=code.bound(len(self.sums[n]))):
             code.line(f"store(item, row{n}, first_block + block, sums[block] * {gain});")
 
-    def _load_hook(self, name: str) -> None:
+    def _print_loader(self, name: str) -> None:
         """Print the loader of a block. Past the width, blocks repeat the last, and lanes are 0."""
         code, operand, blocks = self.code, self.kernel.operands[name], self.kernel.blocks(name)
         _, length, width = operand.shape
@@ -331,9 +331,9 @@ class _Printer:
                 lanes.append(code.select(exists, element, code.let("0.0f", float32)))
             code.line(f"return vec4<f32>({', '.join(lanes)});")
 
-    def _store_hook(self) -> None:
+    def _print_store(self) -> None:
         code, tensor = self.code, self.kernel.outputs[0]
-        width, blocks = tensor.shape[-1], self.kernel.blocks(self.form.carried)
+        width, blocks = tensor.shape[-1], self.kernel.blocks(self.roles.carried)
         start = (self.item * self.owned + counter("row", self.owned)) * width
         start += 4 * counter("block", blocks)
         with code.function("fn store(item: i32, row: i32, block: i32, sum: vec4<f32>)"):

@@ -97,9 +97,9 @@ class _Printer:
 
     def launch(self) -> Launch:
         code, tiling = self.code, self.tiling
-        self._load_hook("left", self.kernel.left, self.rows, transposed=False)
-        self._load_hook("right", self.kernel.right.permute((0, 2, 1)), self.columns, True)
-        self._store_hook()
+        self._print_loader("left", self.kernel.left, self.rows, transposed=False)
+        self._print_loader("right", self.kernel.right.permute((0, 2, 1)), self.columns, True)
+        self._print_store()
         tile_rows, tile_columns = tiling.tile
         grid = (self.parts, self.batch, ceil_divide(self.rows, tile_rows))
         grid_columns = ceil_divide(self.columns, tile_columns)
@@ -217,7 +217,7 @@ class _Printer:
             }}
         """)
 
-    def _load_hook(self, name: str, operand: Value, extent: Size, transposed: bool) -> None:
+    def _print_loader(self, name: str, operand: Value, extent: Size, transposed: bool) -> None:
         """Print the loader of a block. Past an edge, rows repeat the last, and steps are zero."""
         code = self.code
         with code.function(f"fn {name}(batch: i32, block: i32, step: i32) -> mat4x4<f32>"):
@@ -226,9 +226,9 @@ class _Printer:
             else:
                 blocks = ceil_divide(extent, 4)
                 block = code.counter("inside", f"min(block, {code.index(blocks - 1)})", blocks)
-                outer = self._four("outer", block, extent)
+                outer = self._clamped_positions("outer", block, extent)
             step, batch = counter("step", ceil_divide(self.length, 4)), counter("batch", self.batch)
-            inner = self._four("inner", step, self.length)
+            inner = self._clamped_positions("inner", step, self.length)
             vectors = defaultdict(list)
             for row, position in enumerate(outer):
                 for lane in range(4):
@@ -239,7 +239,7 @@ class _Printer:
             texts = (f"    vec4<f32>({', '.join(vector)}),\n" for vector in vectors.values())
             code.line(f"return mat4x4(\n{''.join(texts)});")
 
-    def _four(self, name: str, block: Size, extent: Size) -> list[Size]:
+    def _clamped_positions(self, name: str, block: Size, extent: Size) -> list[Size]:
         """The positions in a block, kept inside an axis of `extent`."""
         code, positions = self.code, [4 * block + lane for lane in range(4)]
         if extent % 4 == 0:
@@ -252,7 +252,7 @@ class _Printer:
             for lane, position in enumerate(positions)
         ]
 
-    def _store_hook(self) -> None:
+    def _print_store(self) -> None:
         code, result, columns = self.code, self.kernel.result, self.columns
         start = counter("matrix", self.parts * self.batch) * self.rows + counter("row", self.rows)
 

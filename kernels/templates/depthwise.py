@@ -114,7 +114,7 @@ class _Depthwise:
                 taps = (load((row, tap), x) for tap in range(self.taps))
                 yield window(row, x, taps, width - 1 - x if column else 0)
             return
-        sources = self._handed_on(blocking, slots)
+        sources = self._reusable_loads(blocking, slots)
         # Slots share a variable if they start equal, and are then handed the same element.
         histories = {slot: (load(slot, left), source) for slot, source in sources.items()}
         names = {history: f"kept{n}" for n, history in enumerate(dict.fromkeys(histories.values()))}
@@ -131,7 +131,7 @@ class _Depthwise:
             for (_, source), name in names.items():
                 code.line(f"{name} = {now[source]};")
 
-    def _handed_on(self, blocking: Blocking, slots: list[_Slot]) -> dict[_Slot, _Slot]:
+    def _reusable_loads(self, blocking: Blocking, slots: list[_Slot]) -> dict[_Slot, _Slot]:
         """For each slot that can, the one that held its element a step to the left.
 
         Two elements are sure to be equal if the printer gives them one name.

@@ -221,7 +221,7 @@ class _Printer:
         walk(step)
         distinct = map(dict.fromkeys, names)
         totals = (reduce(lambda a, b: f"({reduction.combined(a, b)})", row) for row in distinct)
-        return [self._share(number, code.snapshot(total, reduction.dtype)) for total in totals]
+        return [self._team_total(number, code.snapshot(total, reduction.dtype)) for total in totals]
 
     def _is_long(self, length: Size) -> bool:
         """Whether one total may get more terms of a row than can be added plainly."""
@@ -240,7 +240,7 @@ class _Printer:
                 code.line(f"{name} = add_compensated({name}, {term});")
 
         walk(step)
-        return [self._share(number, code.snapshot(f"{name}.x", float32)) for name in names]
+        return [self._team_total(number, code.snapshot(f"{name}.x", float32)) for name in names]
 
     def _columns(self, step: Callable[[Size], None]) -> None:
         """Visit this invocation's share of its part of the row."""
@@ -266,7 +266,7 @@ class _Printer:
         with self.code.loop("piece", self.parts, "member" if team > 1 else "0", step=team) as piece:
             step(piece)
 
-    def _share(self, number: int, total: Expr) -> Expr:
+    def _team_total(self, number: int, total: Expr) -> Expr:
         """Combine the totals of a team's members, and give the result to all of them."""
         code, team = self.code, self.schedule.team
         if team == 1:

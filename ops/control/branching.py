@@ -13,7 +13,7 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.subgraph import Subgraph, trace_call
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.control.forms import Form, as_flag, find_graph
+from sdgraph.ops.control.forms import PyTree, as_flag, find_graph
 from sdgraph.ops.control.loop import add_loop
 from sdgraph.ops.elementwise.comparison import refuse_python_bool, where
 
@@ -100,23 +100,23 @@ def cond(
     them. The branch not taken does not run, so its NaNs reach neither result nor gradient.
     """
     refuse_python_bool(pred)
-    arguments = Form(operands)
+    arguments = PyTree(operands)
     graph = find_graph([pred, *arguments.values], if_true, if_false)
     flag, given = as_flag(pred, graph, "pred"), arguments.variables(graph)
-    forms: list[Form] = []
+    trees: list[PyTree] = []
 
     def first_branch(*values: Variable) -> Variables:
-        forms.append(Form(if_true(*arguments.pack(values))))
-        return forms[0].variables(graph)
+        trees.append(PyTree(if_true(*arguments.pack(values))))
+        return trees[0].variables(graph)
 
     def second_branch(*values: Variable) -> Variables:
         result = if_false(*arguments.pack(values))
-        return forms[0].match(result, first.outputs, "if_false's result")
+        return trees[0].match(result, first.outputs, "if_false's result")
 
     first = trace_call(graph, first_branch, given)
     second = trace_call(graph, second_branch, given)
     if not first.outputs:
-        return forms[0].pack([])
+        return trees[0].pack([])
     captured = list(dict.fromkeys(first.captured + second.captured))
     config = CondConfig(first.subgraph(captured), second.subgraph(captured))
-    return forms[0].pack(Cond(config).apply(flag, *captured))
+    return trees[0].pack(Cond(config).apply(flag, *captured))

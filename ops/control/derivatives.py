@@ -9,7 +9,7 @@ from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import Packed, Structure
-from sdgraph.ops.control.forms import Form
+from sdgraph.ops.control.forms import PyTree
 from sdgraph.ops.control.loop import add_loop
 from sdgraph.ops.control.marking import Distinct
 from sdgraph.ops.creation import iota
@@ -25,9 +25,9 @@ def jvp(y: Variable, wrt: Any, tangent: Any, *, allow_unused: bool = False) -> V
     `wrt` is a variable, or a list or dict of them, and `tangent` has its form and shapes.
     """
     inputs = Structure(wrt, "wrt").variables
-    tangents = Form(wrt).match(tangent, inputs, "the tangent")
+    tangents = PyTree(wrt).match(tangent, inputs, "the tangent")
     # A gradient is linear in its cotangent, so its own gradient for that is the transposed map.
-    probe = Distinct().single(zeros_like(_checked(y)))
+    probe = Distinct().single(zeros_like(_require_variable(y)))
     pairs = zip(grad(y, inputs, cotangent=probe, allow_unused=allow_unused), tangents, strict=True)
     first, *others = (grad(g, probe, cotangent=t, allow_unused=True) for g, t in pairs)
     total: Variable = sum(others, first)
@@ -41,7 +41,7 @@ def jacobian(y: Variable, wrt: Packed, *, allow_unused: bool = False) -> Packed:
     `wrt` is a variable `x`, or a list or dict of them, and the result has its form. It is a loop
     with one backward pass for each element of `y`.
     """
-    structure, graph = Structure(wrt, "wrt"), _checked(y).graph
+    structure, graph = Structure(wrt, "wrt"), _require_variable(y).graph
 
     def row(_: Variables, position: Variables) -> tuple[Variables, Variables]:
         unit = cast(reshape(iota(graph, y.size), y.shape) == position[0], y.dtype)
@@ -64,7 +64,7 @@ def hessian(y: Variable, wrt: Any) -> Any:
     return structure.pack([jacobian(first, wrt, allow_unused=True) for first in gradients])
 
 
-def _checked(y: object) -> Variable:
+def _require_variable(y: object) -> Variable:
     if not isinstance(y, Variable):
         raise GradientError(f"y must be a variable, got {y!r:.80}")
     return y

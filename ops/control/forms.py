@@ -19,14 +19,14 @@ from sdgraph.graph.variable import Variable
 from sdgraph.ops.layout.views import expect_shape, reshape
 
 
-class Form:
+class PyTree:
     """The nesting of tuples, lists and dicts around some values. None holds no value."""
 
     def __init__(self, nested: Any) -> None:
         self.values: list[Any] = []
-        self._outline = _mapped(nested, self._take)
+        self._treedef = _map_leaves(nested, self._add_leaf)
 
-    def _take(self, value: Any) -> int:
+    def _add_leaf(self, value: Any) -> int:
         self.values.append(value)
         return len(self.values) - 1
 
@@ -36,55 +36,55 @@ class Form:
 
     def pack(self, values: Variables) -> Any:
         """`values` in this nesting."""
-        return _mapped(self._outline, values.__getitem__)
+        return _map_leaves(self._treedef, values.__getitem__)
 
     def match(self, nested: Any, models: Variables, what: str) -> list[Variable]:
         """The values of `nested`, which must have this nesting and the types of `models`."""
-        values = list(_align(self._outline, nested, what))
+        values = list(_matching_leaves(self._treedef, nested, what))
         return [_with_type(value, model, what) for value, model in zip(values, models, strict=True)]
 
 
-def _mapped(nested: Any, change: Callable[[Any], Any]) -> Any:
+def _map_leaves(nested: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(nested, Mapping):
-        return {key: _mapped(item, change) for key, item in nested.items()}
+        return {key: _map_leaves(item, change) for key, item in nested.items()}
     if isinstance(nested, tuple | list):
-        return _like(nested, [_mapped(item, change) for item in nested])
+        return _same_container(nested, [_map_leaves(item, change) for item in nested])
     return None if nested is None else change(nested)
 
 
-def refilled(nested: Any, values: Iterator[Any]) -> Any:
+def replace_leaves(nested: Any, values: Iterator[Any]) -> Any:
     """`nested` with its values replaced in order. An unchanged container stays the same object."""
     if not isinstance(nested, Mapping | tuple | list):
         return None if nested is None else next(values)
     old = list(nested.values() if isinstance(nested, Mapping) else nested)
-    new = [refilled(item, values) for item in old]
+    new = [replace_leaves(item, values) for item in old]
     if all(a is b for a, b in zip(old, new, strict=True)):
         return nested
     if not isinstance(nested, Mapping):
-        return _like(nested, new)
+        return _same_container(nested, new)
     result = copy.copy(nested) if isinstance(nested, dict) else {}
     result.update(zip(nested, new, strict=True))
     return result
 
 
-def _like(model: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:
+def _same_container(model: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:
     return getattr(model, "_make", type(model))(items)
 
 
-def _align(outline: Any, nested: Any, what: str) -> Iterator[Any]:
-    if isinstance(outline, dict) and isinstance(nested, Mapping) and set(outline) == set(nested):
-        outline, nested = list(outline.values()), [nested[key] for key in outline]
-    if isinstance(outline, tuple | list) and isinstance(nested, tuple | list):
-        if len(outline) == len(nested):
-            for pair in zip(outline, nested, strict=True):
-                yield from _align(*pair, what)
+def _matching_leaves(treedef: Any, nested: Any, what: str) -> Iterator[Any]:
+    if isinstance(treedef, dict) and isinstance(nested, Mapping) and set(treedef) == set(nested):
+        treedef, nested = list(treedef.values()), [nested[key] for key in treedef]
+    if isinstance(treedef, tuple | list) and isinstance(nested, tuple | list):
+        if len(treedef) == len(nested):
+            for pair in zip(treedef, nested, strict=True):
+                yield from _matching_leaves(*pair, what)
             return
-    elif isinstance(outline, int) and not isinstance(nested, Mapping | tuple | list | None):
+    elif isinstance(treedef, int) and not isinstance(nested, Mapping | tuple | list | None):
         yield nested
         return
-    elif outline is None and nested is None:
+    elif treedef is None and nested is None:
         return
-    expected = "one value" if isinstance(outline, int) else f"values nested as in {outline}"
+    expected = "one value" if isinstance(treedef, int) else f"values nested as in {treedef}"
     raise GraphError(f"{what} must be {expected}, got {nested!r:.200}")
 
 

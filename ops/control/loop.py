@@ -114,8 +114,8 @@ class Loop(LoopOp):
         carried, scanned, captured = self.split(inputs)
         rows = [gather_axis(x, 0, position) for x in scanned]
         results = self.config.body(*carried, *rows, *captured)
-        past = () if self.steps is None else carried
-        return [position + (-1 if self.config.reverse else 1), *results, *past]
+        history = () if self.steps is None else carried
+        return [position + (-1 if self.config.reverse else 1), *results, *history]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         if self.steps is None:
@@ -164,7 +164,7 @@ class _Backward:
     ) -> None:
         self.op, self.inputs, self.last_position = op, inputs, outputs[0]
         count, results = op.carried, len(op.config.body.outputs)
-        self.past = outputs[1 + results :]
+        self.history = outputs[1 + results :]
         _, self.scanned, self.captured = op.split(inputs)
         #: The cotangents of the carried floats after the last step.
         self.final = {n: cotangents[1 + n] for n in range(count) if inputs[n].dtype.kind == "f"}
@@ -191,7 +191,7 @@ class _Backward:
             graph,
             self._gated_step if config.gated else self._step,
             [*self.final.values(), *zeros],
-            [*self.past, *self.scanned, *self.stacked.values(), *positions],
+            [*self.history, *self.scanned, *self.stacked.values(), *positions],
             steps=config.steps,
             reverse=not config.reverse,
             indexed=config.indexed,
@@ -200,7 +200,7 @@ class _Backward:
         return [found[n] if n in self.reached else None for n in range(len(self.inputs))]
 
     def _step(self, carried: Variables, rows: Variables) -> tuple[Variables, Variables]:
-        body, split = self.op.config.body, len(self.past) + len(self.scanned)
+        body, split = self.op.config.body, len(self.history) + len(self.scanned)
         inputs = [*rows[:split], *self.captured]
         seeds = dict(zip(self.final, carried, strict=False))
         seeds.update(zip(self.stacked, rows[split:], strict=True))

@@ -14,7 +14,7 @@ from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import Variables
 from sdgraph.graph.subgraph import trace
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.control.forms import Form, as_flag, find_graph
+from sdgraph.ops.control.forms import PyTree, as_flag, find_graph
 from sdgraph.ops.control.loop import add_loop
 
 __all__ = ["scan", "while_loop"]
@@ -66,24 +66,24 @@ def scan(
         length: the number of steps, which is needed only if `xs` is None.
         graph: needed only if no argument is a variable, and `body` names none.
     """
-    carry_form, x_form, y_forms = Form(init), Form(xs), []
-    graph = graph or find_graph([*carry_form.values, *x_form.values, length], body)
-    scanned = x_form.variables(graph)
+    carry_tree, x_tree, y_trees = PyTree(init), PyTree(xs), []
+    graph = graph or find_graph([*carry_tree.values, *x_tree.values, length], body)
+    scanned = x_tree.variables(graph)
     if not all(x.shape for x in scanned) or not (scanned or length is not None):
         raise ShapeError(f"xs must have a first axis to scan, or length be given; got {xs}")
 
     def step(carried: Variables, rows: Variables) -> tuple[Variables, Variables]:
-        result = body(carry_form.pack(carried), x_form.pack(rows))
+        result = body(carry_tree.pack(carried), x_tree.pack(rows))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise GraphError(f"body must return a pair (carry, y), got {result!r:.200}")
-        y_forms.append(Form(result[1]))
-        return carry_form.match(result[0], carried, "the new carry"), y_forms[0].variables(graph)
+        y_trees.append(PyTree(result[1]))
+        return carry_tree.match(result[0], carried, "the new carry"), y_trees[0].variables(graph)
 
     steps = scanned[0].shape[0] if length is None else as_size(length)
     final, stacked = add_loop(
-        graph, step, carry_form.variables(graph), scanned, steps=steps, reverse=reverse
+        graph, step, carry_tree.variables(graph), scanned, steps=steps, reverse=reverse
     )
-    return carry_form.pack(final), y_forms[0].pack(stacked)
+    return carry_tree.pack(final), y_trees[0].pack(stacked)
 
 
 @overload
@@ -122,18 +122,18 @@ def while_loop(
         max_steps: where the loop ends, with no error. Only a loop that has it has a gradient.
         graph: needed only if `init` is all numbers, and the functions name no variable.
     """
-    form = Form(init)
-    graph = graph or find_graph([*form.values, max_steps], cond, body)
-    initial = form.variables(graph)
+    tree = PyTree(init)
+    graph = graph or find_graph([*tree.values, max_steps], cond, body)
+    initial = tree.variables(graph)
     traced = trace(
-        graph, lambda *xs: [as_flag(cond(form.pack(xs)), graph, "cond's result")], initial
+        graph, lambda *xs: [as_flag(cond(tree.pack(xs)), graph, "cond's result")], initial
     )
     test = traced.subgraph()
 
     def step(carried: Variables, rows: Variables) -> tuple[Variables, Variables]:
-        new = form.match(body(form.pack(carried[1:])), carried[1:], "body's result")
+        new = tree.match(body(tree.pack(carried[1:])), carried[1:], "body's result")
         return [*test(*new, *traced.captured), *new], []
 
     steps = None if max_steps is None else as_size(max_steps)
     carried = [*test(*initial, *traced.captured), *initial]
-    return form.pack(add_loop(graph, step, carried, steps=steps, gated=True)[0][1:])
+    return tree.pack(add_loop(graph, step, carried, steps=steps, gated=True)[0][1:])

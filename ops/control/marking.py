@@ -16,7 +16,7 @@ from sdgraph.graph.operands import as_variables
 from sdgraph.graph.subgraph import Subgraph, trace, trace_call
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.index import Index
-from sdgraph.ops.control.forms import Form, find_graph, refilled
+from sdgraph.ops.control.forms import PyTree, find_graph, replace_leaves
 from sdgraph.ops.elementwise.casting import stop_gradient
 
 __all__ = ["custom_gradient", "recompute"]
@@ -65,16 +65,16 @@ def recompute(f: Callable[..., Any], *inputs: Any) -> Any:
 
     They are then not kept in between, which trades time for memory. The gradients are the same.
     """
-    values = Form(inputs).values
-    graph, forms = find_graph(values, f), []
+    values = PyTree(inputs).values
+    graph, trees = find_graph(values, f), []
 
     def body(*stand_ins: Any) -> Variables:
-        forms.append(Form(f(*refilled(inputs, iter(stand_ins)))))
-        return forms[0].variables(graph)
+        trees.append(PyTree(f(*replace_leaves(inputs, iter(stand_ins)))))
+        return trees[0].variables(graph)
 
     traced = trace_call(graph, body, values)
     node = graph.add_node(Recompute(RecomputeConfig(traced.subgraph())), traced.captured)
-    return forms[0].pack(node.outputs)
+    return trees[0].pack(node.outputs)
 
 
 @builtin_op("mixed_partial_guard")
@@ -160,8 +160,8 @@ def custom_gradient(
         while any(x is other for other in arguments):  # in a gradient rule, equal nodes are one
             x = stop_gradient(x)
         arguments.append(x)
-    graph, form = operands[0].graph, Form(f(*arguments))
-    results = form.variables(graph)
+    graph, tree = operands[0].graph, PyTree(f(*arguments))
+    results = tree.variables(graph)
     differentiable: list[int] = []
 
     def rule(*values: Variable) -> Variables:
@@ -180,4 +180,4 @@ def custom_gradient(
     config = CustomGradientConfig(
         traced.subgraph(), len(results), len(operands), tuple(differentiable)
     )
-    return form.pack(CustomGradient(config).apply(*results, *operands, *traced.captured))
+    return tree.pack(CustomGradient(config).apply(*results, *operands, *traced.captured))

@@ -57,7 +57,7 @@ define("""
 """)
 
 
-def _share(cotangent: Variable, a: Variable, b: Variable, y: Variable) -> Gradients:
+def _to_winner(cotangent: Variable, a: Variable, b: Variable, y: Variable) -> Gradients:
     """The cotangent goes to the operand that was chosen; a tie shares it evenly."""
     shared = where(a == b, cotangent * 0.5, cotangent)
     return [where(y == a, shared, 0), where(y == b, shared, 0)]
@@ -97,8 +97,8 @@ divide = binary(
     linear=[(0,)],
     divides=True,
 )
-maximum = binary("maximum", "The greater of each pair; NaN wins.", np.maximum, MAXIMUM, _share)
-minimum = binary("minimum", "The lesser of each pair; NaN wins.", np.minimum, MINIMUM, _share)
+maximum = binary("maximum", "The greater of each pair; NaN wins.", np.maximum, MAXIMUM, _to_winner)
+minimum = binary("minimum", "The lesser of each pair; NaN wins.", np.minimum, MINIMUM, _to_winner)
 
 positive = unary(
     "positive", "`+x`.", np.positive, "{0}", lambda g, x, y: g, takes=NUMBERS, linear=[(0,)]

@@ -83,26 +83,26 @@ bitwise_right_shift = binary(
 @builder
 def logical_and(x1: Operand, x2: Operand, /) -> Variable:
     """Whether both are true. A number is true unless it is zero."""
-    return bitwise_and(*_truths(x1, x2))
+    return bitwise_and(*_as_bools(x1, x2))
 
 
 @builder
 def logical_or(x1: Operand, x2: Operand, /) -> Variable:
     """Whether either is true. A number is true unless it is zero."""
-    return bitwise_or(*_truths(x1, x2))
+    return bitwise_or(*_as_bools(x1, x2))
 
 
 @builder
 def logical_xor(x1: Operand, x2: Operand, /) -> Variable:
     """Whether just one is true. A number is true unless it is zero."""
-    return bitwise_xor(*_truths(x1, x2))
+    return bitwise_xor(*_as_bools(x1, x2))
 
 
 @builder
 def logical_not(x: Operand, /) -> Variable:
     """Whether each element is false, or zero."""
-    return bitwise_invert(*_truths(x))
+    return bitwise_invert(*_as_bools(x))
 
 
-def _truths(*operands: Operand) -> list[Variable]:
+def _as_bools(*operands: Operand) -> list[Variable]:
     return [cast(x, bool_) for x in promoted(*operands)]

@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 
-def _order(name: str, symbol: str, numpy: Callable[..., Any], wide: str) -> Binary:
+def _comparison(name: str, symbol: str, numpy: Callable[..., Any], wide: str) -> Binary:
     formula = {
         "float": f"({{0}} {symbol} {{1}}) & ordered({{0}}, {{1}})",
         "bool": f"u32({{0}}) {symbol} u32({{1}})",
@@ -45,11 +45,11 @@ def _test(name: str, doc: str, numpy: Callable[..., Any], floats: str, others: s
     return unary(name, doc, numpy, {"float": floats, "other": others}, gives=bool_)
 
 
-less = _order("less", "<", np.less, "less_i64({0}, {1})")
-less_equal = _order("less_equal", "<=", np.less_equal, "!less_i64({1}, {0})")
-greater = _order("greater", ">", np.greater, "less_i64({1}, {0})")
-greater_equal = _order("greater_equal", ">=", np.greater_equal, "!less_i64({0}, {1})")
-equal = _order("equal", "==", np.equal, "all({0} == {1})")
+less = _comparison("less", "<", np.less, "less_i64({0}, {1})")
+less_equal = _comparison("less_equal", "<=", np.less_equal, "!less_i64({1}, {0})")
+greater = _comparison("greater", ">", np.greater, "less_i64({1}, {0})")
+greater_equal = _comparison("greater_equal", ">=", np.greater_equal, "!less_i64({0}, {1})")
+equal = _comparison("equal", "==", np.equal, "all({0} == {1})")
 not_equal = binary(
     "not_equal",
     "`x1 != x2`, for each element.",

@@ -160,16 +160,16 @@ class HypotSlope(Op):
     def expand(self, a: Variable, b: Variable) -> Variables:
         shrink = where(isinf(a) | isinf(b), 0, where(isinf(hypot(a, b)), 0.5, ones_like(a)))
         a, b = (where(isinf(x), sign(x), x * shrink) for x in (a, b))
-        return [a / radius(a, b)]
+        return [a / safe_hypot(a, b)]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         (a, b), (cosine,), (g,) = inputs, outputs, cotangents
         sine = self.single(b, a)
-        turn = g * (sine / radius(a, b))
+        turn = g * (sine / safe_hypot(a, b))
         return [turn * sine, -turn * cosine]
 
 
-def radius(a: Variable, b: Variable) -> Variable:
+def safe_hypot(a: Variable, b: Variable) -> Variable:
     """`hypot`, as a divisor: it is 1 at the origin."""
     length = hypot(a, b)
     return where(length == 0, 1, length)

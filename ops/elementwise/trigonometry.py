@@ -14,7 +14,7 @@ from sdgraph.graph.variable import Variable
 from sdgraph.kernels.codegen.library import define, polynomial
 from sdgraph.ops.elementwise.arithmetic import square
 from sdgraph.ops.elementwise.comparison import where
-from sdgraph.ops.elementwise.exponential import HypotSlope, hypot, radius, rsqrt
+from sdgraph.ops.elementwise.exponential import HypotSlope, hypot, rsqrt, safe_hypot
 from sdgraph.ops.elementwise.formulas import Unary, binary, float_function, wide_range_function
 
 __all__ = [
@@ -128,7 +128,8 @@ define("""
 
 
 def _atan2_gradient(g: Variable, x1: Variable, x2: Variable, angle: Variable) -> Gradients:
-    cosine, sine, length = HypotSlope().single(x2, x1), HypotSlope().single(x1, x2), radius(x1, x2)
+    cosine, sine = HypotSlope().single(x2, x1), HypotSlope().single(x1, x2)
+    length = safe_hypot(x1, x2)
     return [g * (cosine / length), -g * (sine / length)]
 
 

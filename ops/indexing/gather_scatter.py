@@ -34,7 +34,7 @@ from sdgraph.ops.elementwise.arithmetic import ADD, MAXIMUM, MINIMUM
 from sdgraph.ops.elementwise.casting import widened
 from sdgraph.ops.elementwise.comparison import where
 from sdgraph.ops.layout.views import broadcast_to, reshape
-from sdgraph.ops.reductions.basic import attains
+from sdgraph.ops.reductions.basic import is_extreme
 
 #: How an update meets the element that is already there.
 Mode = Literal["set", "add", "max", "min"]
@@ -136,7 +136,7 @@ class ScatterRows(EditOp):
             never = g.graph.literal(-1, int32, (*g.shape[:2], 1))
             last = scatter_rows(never, positions, broadcast_to(turns, (*positions.shape, 1)), "max")
             return [where(last < 0, g, 0), None, where(gather(last) == turns, gather(g), 0)]
-        kept, chosen = attains(base, result), attains(updates, gather(result))
+        kept, chosen = is_extreme(base, result), is_extreme(updates, gather(result))
         ties = scatter_rows(cast(kept, int32), positions, cast(chosen, int32), "add")
         share = widened(g) / ties
         return [where(kept, share, 0), None, where(chosen, gather(share), 0)]

@@ -78,7 +78,7 @@ def scatter_add(x: Operand, indices: Operand, updates: Operand, /, axis: int = 0
 def take_along_axis(x: Operand, indices: Operand, /, axis: int | None = -1) -> Variable:
     """For each line of `x` along `axis`, its elements at the same line of `indices`."""
     x, indices, axis = _arguments(x, indices, axis)
-    return gather_lines(x, axis, checked_positions(indices, x.shape[axis], "take_along_axis"))
+    return gather_along_axis(x, axis, checked_positions(indices, x.shape[axis], "take_along_axis"))
 
 
 @builder
@@ -88,35 +88,35 @@ def put_along_axis(
     """`x` with `values` put where `take_along_axis` would read, by "set", "add", "max" or "min"."""
     x, indices, axis = _arguments(as_variable(x, graph_of(x, indices, values)), indices, axis)
     require_rank(indices.shape, x.ndim, "the indices")
-    others = _others(x, axis)
+    others = _shape_without(x, axis)
     positions = checked_positions(indices, x.shape[axis], "put_along_axis")
     positions = broadcast_to(positions, (*others[:axis], indices.shape[axis], *others[axis:]))
     values = broadcast_to(as_update(x, values), positions.shape)
-    table, positions, values = (_lines(each, axis, others) for each in (x, positions, values))
+    table, positions, values = (_as_tables(each, axis, others) for each in (x, positions, values))
     result = scatter_rows(table, reshape(positions, positions.shape[:2]), values, mode)
-    return _from_lines(result, axis, others)
+    return _from_tables(result, axis, others)
 
 
-def gather_lines(x: Variable, axis: int, positions: Variable) -> Variable:
+def gather_along_axis(x: Variable, axis: int, positions: Variable) -> Variable:
     """`take_along_axis`, for int32 positions that are known to be in range."""
     require_rank(positions.shape, x.ndim, "the indices")
-    others = broadcast_shapes(_others(x, axis), _others(positions, axis))
-    table, positions = _lines(x, axis, others), _lines(positions, axis, others)
+    others = broadcast_shapes(_shape_without(x, axis), _shape_without(positions, axis))
+    table, positions = _as_tables(x, axis, others), _as_tables(positions, axis, others)
     rows = GatherRows().single(table, reshape(positions, positions.shape[:2]))
-    return _from_lines(rows, axis, others)
+    return _from_tables(rows, axis, others)
 
 
-def _others(x: Variable, axis: int) -> Shape:
+def _shape_without(x: Variable, axis: int) -> Shape:
     return x.shape[:axis] + x.shape[axis + 1 :]
 
 
-def _lines(x: Variable, axis: int, others: Shape) -> Variable:
+def _as_tables(x: Variable, axis: int, others: Shape) -> Variable:
     """The lines of `x` along `axis`, each as a table with one column."""
     lines = broadcast_to(moveaxis(x, axis, -1), (*others, x.shape[axis]))
     return reshape(lines, (size_of(others), x.shape[axis], 1))
 
 
-def _from_lines(lines: Variable, axis: int, others: Shape) -> Variable:
+def _from_tables(lines: Variable, axis: int, others: Shape) -> Variable:
     return moveaxis(reshape(lines, (*others, lines.shape[1])), -1, axis)
 
 

@@ -54,7 +54,7 @@ class Pad(Op):
                 needed = dims.minimum(before + after, 1)
                 require_at_least(size, needed, f"the {mode} mode cannot extend an empty axis")
                 offsets = iota(x.graph, before + size + after) - before
-                x = gather_axis(x, axis, _sources(offsets, size, mode))
+                x = gather_axis(x, axis, _source_positions(offsets, size, mode))
         return [x]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
@@ -77,7 +77,7 @@ class Pad(Op):
         return SpreadConfig(tuple(before for before, _ in widths), (1,) * x.ndim, shape)
 
 
-def _sources(offsets: Variable, size: Size, mode: PadMode) -> Variable:
+def _source_positions(offsets: Variable, size: Size, mode: PadMode) -> Variable:
     """The position that the padding mode reads for each offset, inside the axis or beyond it."""
     if mode == "edge":
         return clip(offsets, 0, size - 1)

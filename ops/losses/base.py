@@ -36,12 +36,12 @@ class Loss(Op):
         return Check(CheckConfig(f"{self.name}: {problem}")).single(x, condition)
 
 
-def paired(input: Variable, target: Variable) -> tuple[Variable, Variable]:
+def input_and_target(input: Variable, target: Variable) -> tuple[Variable, Variable]:
     """Both as wide floats. Their shapes must be equal: broadcasting is nearly always a bug."""
     require_shape(target.shape, input.shape, "the target")
     return widened(input), widened(target)
 
 
-def weigh(probability: Variable, logarithm: Variable) -> Variable:
+def zero_safe_product(probability: Variable, logarithm: Variable) -> Variable:
     """The product, in which zero times infinity is zero."""
     return probability * where(probability == 0, where(isinf(logarithm), 0, logarithm), logarithm)

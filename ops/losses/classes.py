@@ -15,7 +15,7 @@ from sdgraph.ops.elementwise.casting import at_least_int32, widened
 from sdgraph.ops.elementwise.comparison import where
 from sdgraph.ops.indexing.lookups import take
 from sdgraph.ops.layout.views import expand_dims, moveaxis
-from sdgraph.ops.losses.base import Loss, LossConfig, Reduction, paired, weigh
+from sdgraph.ops.losses.base import Loss, LossConfig, Reduction, input_and_target, zero_safe_product
 from sdgraph.ops.nn.softmax import log_softmax
 from sdgraph.ops.reductions.basic import sum
 
@@ -49,13 +49,13 @@ class NllLoss(Loss):
         if weight is not None:
             require_shape(weight.shape, scores.shape[-1:], "the class weights")
         if target.dtype.kind == "f" and target.ndim == input.ndim:
-            probabilities = moveaxis(paired(input, target)[1], self.config.axis, -1)
-            return [self._soft(scores, probabilities, weight)]
+            probabilities = moveaxis(input_and_target(input, target)[1], self.config.axis, -1)
+            return [self._soft_loss(scores, probabilities, weight)]
         require_dtype(target.dtype, INTEGERS, "the labels' dtype")
         require_shape(target.shape, scores.shape[:-1], "the labels")
-        return [self._hard(scores, at_least_int32(target), weight)]
+        return [self._hard_loss(scores, at_least_int32(target), weight)]
 
-    def _hard(self, scores: Variable, labels: Variable, weight: Variable | None) -> Variable:
+    def _hard_loss(self, scores: Variable, labels: Variable, weight: Variable | None) -> Variable:
         classes, smoothing = scores.shape[-1], self.config.label_smoothing
         ignored = labels == self.config.ignore_index
         valid = where(ignored, True, where(labels < 0, False, labels < classes))
@@ -68,22 +68,22 @@ class NllLoss(Loss):
         shares = cast(labels >= 0, scores.dtype)
         if weight is not None:
             shares = where(labels < 0, 0, take(widened(weight), labels))
-            losses = weigh(shares, losses)
+            losses = zero_safe_product(shares, losses)
         if smoothing:
             # Scaled before they are summed, since masked classes may have the least of all floats.
             terms = logarithms * (smoothing / scores.graph.literal(classes, scores.dtype))
-            spread = -sum(terms if weight is None else weigh(weight, terms), -1)
+            spread = -sum(terms if weight is None else zero_safe_product(weight, terms), -1)
             losses = (1 - smoothing) * losses + where(labels < 0, 0, spread)
         return sum(losses) / sum(shares) if self.config.reduction == "mean" else self.reduce(losses)
 
-    def _soft(self, scores: Variable, target: Variable, weight: Variable | None) -> Variable:
+    def _soft_loss(self, scores: Variable, target: Variable, weight: Variable | None) -> Variable:
         config, classes = self.config, scores.shape[-1]
         config.require("ignore_index", config.ignore_index < 0, "left out with soft labels")
         if smoothing := config.label_smoothing:
             even_share = smoothing / scores.graph.literal(classes, target.dtype)
             target = (1 - smoothing) * target + even_share
         target = target if weight is None else target * weight
-        return self.reduce(-sum(weigh(target, self.log_probabilities(scores)), -1))
+        return self.reduce(-sum(zero_safe_product(target, self.log_probabilities(scores)), -1))
 
 
 @builtin_op("cross_entropy")

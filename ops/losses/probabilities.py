@@ -14,13 +14,13 @@ from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.arithmetic import maximum
 from sdgraph.ops.elementwise.comparison import where
 from sdgraph.ops.elementwise.exponential import exp, log, log1p
-from sdgraph.ops.losses.base import Loss, LossConfig, Reduction, paired, weigh
+from sdgraph.ops.losses.base import Loss, LossConfig, Reduction, input_and_target, zero_safe_product
 from sdgraph.ops.nn.activations import logsigmoid
 
 __all__ = ["binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"]
 
 
-def _times(losses: Variable, weight: Variable, name: str) -> Variable:
+def _apply_weight(losses: Variable, weight: Variable, name: str) -> Variable:
     shape = broadcast_shapes(losses.shape, weight.shape)
     require_shape(shape, losses.shape, f"the input times {name}")
     return losses * weight
@@ -50,10 +50,10 @@ class BinaryLogLoss(Op):
 @builtin_op("binary_cross_entropy")
 class BinaryCrossEntropy(Loss):
     def expand(self, input: Variable, target: Variable, weight: Variable) -> Variables:
-        p, target = paired(input, target)
+        p, target = input_and_target(input, target)
         outside = (p < 0) | (p > 1) | (target < 0) | (target > 1)
         p = self.checked(p, ~outside, "a probability or a target is outside [0, 1]")
-        return [self.reduce(_times(BinaryLogLoss().single(p, target), weight, "weight"))]
+        return [self.reduce(_apply_weight(BinaryLogLoss().single(p, target), weight, "weight"))]
 
 
 @builtin_op("binary_cross_entropy_with_logits")
@@ -61,10 +61,10 @@ class BinaryCrossEntropyWithLogits(Loss):
     def expand(
         self, input: Variable, target: Variable, weight: Variable, pos_weight: Variable
     ) -> Variables:
-        x, target = paired(input, target)
-        yes = weigh(_times(target, pos_weight, "pos_weight"), logsigmoid(x))
-        losses = -(yes + weigh(1 - target, logsigmoid(-x)))
-        return [self.reduce(_times(losses, weight, "weight"))]
+        x, target = input_and_target(input, target)
+        yes = zero_safe_product(_apply_weight(target, pos_weight, "pos_weight"), logsigmoid(x))
+        losses = -(yes + zero_safe_product(1 - target, logsigmoid(-x)))
+        return [self.reduce(_apply_weight(losses, weight, "weight"))]
 
 
 @dataclass(frozen=True)
@@ -77,12 +77,12 @@ class KlDiv(Loss):
     config: DivergenceConfig
 
     def expand(self, input: Variable, target: Variable) -> Variables:
-        input, target = paired(input, target)
+        input, target = input_and_target(input, target)
         if self.config.log_target:
             p, log_p = exp(target), where(target == -math.inf, 0, target)
         else:
             p, log_p = target, log(where(target == 0, 1, target))
-        return [self.reduce(weigh(p, log_p - input))]
+        return [self.reduce(zero_safe_product(p, log_p - input))]
 
 
 @builder

@@ -14,10 +14,10 @@ from sdgraph.ops.elementwise.arithmetic import abs, maximum, square
 from sdgraph.ops.elementwise.casting import widened
 from sdgraph.ops.elementwise.comparison import where
 from sdgraph.ops.elementwise.exponential import rsqrt
-from sdgraph.ops.losses.base import Loss, LossConfig, Reduction, paired
+from sdgraph.ops.losses.base import Loss, LossConfig, Reduction, input_and_target
 from sdgraph.ops.nn.activations import hardtanh, relu
 from sdgraph.ops.reductions.basic import sum
-from sdgraph.ops.reductions.statistics import unit_for_powers
+from sdgraph.ops.reductions.statistics import norm_scale
 
 __all__ = ["cosine_embedding_loss", "huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss"]
 
@@ -25,14 +25,14 @@ __all__ = ["cosine_embedding_loss", "huber_loss", "l1_loss", "mse_loss", "smooth
 @builtin_op("mse_loss")
 class MseLoss(Loss):
     def expand(self, input: Variable, target: Variable) -> Variables:
-        input, target = paired(input, target)
+        input, target = input_and_target(input, target)
         return [self.reduce(square(input - target))]
 
 
 @builtin_op("l1_loss")
 class L1Loss(Loss):
     def expand(self, input: Variable, target: Variable) -> Variables:
-        input, target = paired(input, target)
+        input, target = input_and_target(input, target)
         return [self.reduce(abs(input - target))]
 
 
@@ -50,7 +50,7 @@ class HuberLoss(Loss):
     config: HuberConfig
 
     def expand(self, input: Variable, target: Variable) -> Variables:
-        input, target = paired(input, target)
+        input, target = input_and_target(input, target)
         error = input - target
         slope = hardtanh(error, -self.config.delta, self.config.delta)
         return [self.reduce(self.steepness(slope) * (error - 0.5 * slope))]
@@ -85,7 +85,7 @@ class CosineEmbeddingLoss(Loss):
 
 def _direction(x: Variable) -> Variable:
     """`x / sqrt(sum(x ** 2) + 1e-12)` along the last axis, even where the squares overflow."""
-    scaled = x / maximum(unit_for_powers(x, -1, 2), 1)
+    scaled = x / maximum(norm_scale(x, -1, 2), 1)
     return scaled * rsqrt(sum(square(scaled), -1, keepdims=True) + 1e-12)
 
 

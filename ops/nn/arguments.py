@@ -17,7 +17,7 @@ def as_count(value: object, what: str) -> int:
     return int(value)
 
 
-def as_mode(training: bool | Variable | None, graph: Graph) -> Variable:
+def as_training_flag(training: bool | Variable | None, graph: Graph) -> Variable:
     """A function's `training` as a bool scalar. None stands for the run's mode."""
     mode = graph.training if training is None else as_variable(training, graph)
     if (mode.shape, mode.dtype) != ((), bool_):

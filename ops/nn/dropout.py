@@ -20,7 +20,7 @@ from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index
 from sdgraph.kernels.codegen.scalars import Expr
 from sdgraph.kernels.codegen.values import Value
-from sdgraph.ops.nn.arguments import as_mode, require_rate
+from sdgraph.ops.nn.arguments import as_training_flag, require_rate
 from sdgraph.ops.random_bits import StreamConfig, run_key
 
 __all__ = ["dropout"]
@@ -133,4 +133,4 @@ def dropout(
     op = Dropout(DropoutConfig(p, as_axes(shared_axes, x.ndim)))
     if op.config.p == 0:
         return x
-    return op.single(x) if training is None else op.single(x, as_mode(training, x.graph))
+    return op.single(x) if training is None else op.single(x, as_training_flag(training, x.graph))

@@ -20,9 +20,9 @@ from sdgraph.ops.elementwise.casting import widened
 from sdgraph.ops.elementwise.comparison import isinf, where
 from sdgraph.ops.elementwise.exponential import rsqrt
 from sdgraph.ops.layout.views import aligned_with, reshape
-from sdgraph.ops.nn.arguments import as_count, as_mode
+from sdgraph.ops.nn.arguments import as_count, as_training_flag
 from sdgraph.ops.reductions.basic import mean, sum
-from sdgraph.ops.reductions.centring import Centre, centre_of
+from sdgraph.ops.reductions.centring import SplitMean, split_mean
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
 
@@ -45,7 +45,7 @@ class StandardizeConfig(Config):
         self.require("eps", self.eps >= 0, "at least 0")
 
 
-class _Normalizing(Op):
+class _NormBase(Op):
     config: StandardizeConfig
 
     def prepare(self, *inputs: Operand) -> Variables:
@@ -54,9 +54,9 @@ class _Normalizing(Op):
     def mean(self, x: Variable) -> Variable:
         return mean(x, self.config.axes, keepdims=True)
 
-    def moments(self, x: Variable) -> tuple[Centre, Variable]:
+    def moments(self, x: Variable) -> tuple[SplitMean, Variable]:
         """The mean and the biased variance."""
-        centre = centre_of(widened(x), self.config.axes)
+        centre = split_mean(widened(x), self.config.axes)
         return centre, self.mean(centre.squares(widened(x)))
 
     def scale(self, variance: Variable) -> Variable:
@@ -65,7 +65,7 @@ class _Normalizing(Op):
 
 
 @builtin_op("standardize")
-class Standardize(_Normalizing):
+class Standardize(_NormBase):
     """Zero mean and unit variance over some axes."""
 
     def expand(self, x: Variable) -> Variables:
@@ -78,7 +78,7 @@ class Standardize(_Normalizing):
 
 
 @builtin_op("rms_scale")
-class RmsScale(_Normalizing):
+class RmsScale(_NormBase):
     """A mean square of one over some axes."""
 
     def expand(self, x: Variable) -> Variables:
@@ -93,7 +93,7 @@ class RmsScale(_Normalizing):
 
 
 @builtin_op("batch_norm")
-class BatchNorm(_Normalizing):
+class BatchNorm(_NormBase):
     """Takes `(x, mean, variance, weight, bias, training)`, shaped to broadcast together.
 
     Where `training` is true, the moments of `x` replace the given ones. The gradient makes that
@@ -127,7 +127,7 @@ class BatchNorm(_Normalizing):
     def _standardized(self, inputs: Variables) -> tuple[Variable, Variable]:
         x, given, variance, _, _, training = inputs
         own, own_variance = self.moments(x)
-        centre = Centre(where(training, own.rounded, given), where(training, own.remainder, 0))
+        centre = SplitMean(where(training, own.rounded, given), where(training, own.remainder, 0))
         scale = self.scale(where(training, own_variance, variance))
         return centre.deviations(widened(x)) * scale, scale
 
@@ -240,7 +240,7 @@ def batch_norm(
     states = [isinstance(v, Variable) and v.kind == "state" for v in (running_mean, running_var)]
     if any(states) and not all(states):
         raise ConfigError("running_mean and running_var must both be states, or neither")
-    mode = as_mode(True if running_mean is None else training, graph)
+    mode = as_training_flag(True if running_mean is None else training, graph)
 
     def channels(operand: Operand | None, default: int, what: str) -> Variable:
         if operand is None:

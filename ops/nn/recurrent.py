@@ -42,17 +42,17 @@ class _Recurrence:
         require_rank(self.weight_hh.shape, 2, "weight_hh")
         self.gates, self.units = gates, self.weight_hh.shape[0]
         self.width = gates * self.units
-        self.weight_hh = self.exactly(self.weight_hh, (self.units, self.width), "weight_hh")
-        self.weight_ih = self.exactly(self.weight_ih, (self.x.shape[2], self.width), "weight_ih")
+        self.weight_hh = self.checked(self.weight_hh, (self.units, self.width), "weight_hh")
+        self.weight_ih = self.checked(self.weight_ih, (self.x.shape[2], self.width), "weight_ih")
 
-    def exactly(self, operand: Operand | None, shape: Shape, what: str) -> Variable:
+    def checked(self, operand: Operand | None, shape: Shape, what: str) -> Variable:
         """An operand in the dtype of the input. None stands for zeros."""
         if operand is None:
             return self.x.graph.literal(0, self.x.dtype, shape)
         return expect_shape(cast(promoted(self.x, operand)[1], self.x.dtype), shape, what)
 
     def bias(self, operand: Operand | None, what: str) -> Variable:
-        return self.exactly(operand, (self.width,), what)
+        return self.checked(operand, (self.width,), what)
 
     def split(self, x: Variable) -> list[Variable]:
         """The part of `(batch, gates * units)` for each gate."""
@@ -68,18 +68,18 @@ class _Recurrence:
     ) -> tuple[Variable, Variables]:
         """The output of each step, and the last state."""
         (batch, time, _), x = self.x.shape, moveaxis(self.x, 1, 0)
-        state = [self.exactly(each, (batch, self.units), "the initial state") for each in initial]
+        state = [self.checked(each, (batch, self.units), "the initial state") for each in initial]
         active = None if lengths is None else self._active(lengths, batch, time)
         projected = linear(x if active is None else where(active, x, 0), self.weight_ih, bias)
 
         def step(
             old: Variables, row: tuple[Variable, Variable | None]
         ) -> tuple[Variables, Variable]:
-            new, moves = cell(row[0], old), row[1]
-            if moves is None:
+            new, is_active = cell(row[0], old), row[1]
+            if is_active is None:
                 return new, new[0]
-            kept = [where(moves, *pair) for pair in zip(new, old, strict=True)]
-            return kept, where(moves, new[0], 0)
+            kept = [where(is_active, *pair) for pair in zip(new, old, strict=True)]
+            return kept, where(is_active, new[0], 0)
 
         last, outputs = scan(step, state, (projected, active), reverse=reverse)
         return moveaxis(outputs, 0, 1), last
@@ -121,9 +121,10 @@ def lstm(
     net = _Recurrence(4, x, weight_ih, weight_hh)
 
     def cell(projected: Variable, old: Variables) -> Variables:
-        admit, keep, candidate, emit = net.split(projected + old[0] @ net.weight_hh)
-        c = sigmoid(keep) * old[1] + sigmoid(admit) * tanh(candidate)
-        return [sigmoid(emit) * tanh(c), c]
+        gates = projected + old[0] @ net.weight_hh
+        input_gate, forget_gate, candidate, output_gate = net.split(gates)
+        c = sigmoid(forget_gate) * old[1] + sigmoid(input_gate) * tanh(candidate)
+        return [sigmoid(output_gate) * tanh(c), c]
 
     bias = net.bias(bias_ih, "bias_ih") + net.bias(bias_hh, "bias_hh")
     outputs, (h, c) = net.run(cell, bias, state or (None, None), lengths, reverse)
@@ -150,10 +151,10 @@ def gru(
     hidden_bias = net.bias(bias_hh, "bias_hh")
 
     def cell(projected: Variable, old: Variables) -> Variables:
-        x_reset, x_keep, x_new = net.split(projected)
-        h_reset, h_keep, h_new = net.split(old[0] @ net.weight_hh + hidden_bias)
+        x_reset, x_update, x_new = net.split(projected)
+        h_reset, h_update, h_new = net.split(old[0] @ net.weight_hh + hidden_bias)
         new = tanh(x_new + sigmoid(x_reset + h_reset) * h_new)
-        return [new + sigmoid(x_keep + h_keep) * (old[0] - new)]
+        return [new + sigmoid(x_update + h_update) * (old[0] - new)]
 
     outputs, (h,) = net.run(cell, net.bias(bias_ih, "bias_ih"), [state], lengths, reverse)
     return outputs, h

@@ -10,12 +10,12 @@ from sdgraph.ops.elementwise.comparison import where
 from sdgraph.ops.elementwise.exponential import exp, expm1
 from sdgraph.ops.layout.joining import AxisConfig
 from sdgraph.ops.reductions.basic import max, sum
-from sdgraph.ops.reductions.logsumexp import log_total, softmax_cotangent
+from sdgraph.ops.reductions.logsumexp import log_sum_exp_shifted, softmax_cotangent
 
 __all__ = ["log_softmax", "softmax", "softmin"]
 
 
-class _Normalised(Op):
+class _SoftmaxBase(Op):
     config: AxisConfig
 
     def prepare(self, *inputs: Operand) -> Variables:
@@ -33,7 +33,7 @@ class _Normalised(Op):
 
 
 @builtin_op("softmax")
-class Softmax(_Normalised):
+class Softmax(_SoftmaxBase):
     def expand(self, x: Variable) -> Variables:
         weights = exp(self.shifted(x))
         return [cast(weights / self.total(weights), x.dtype)]
@@ -43,10 +43,10 @@ class Softmax(_Normalised):
 
 
 @builtin_op("log_softmax")
-class LogSoftmax(_Normalised):
+class LogSoftmax(_SoftmaxBase):
     def expand(self, x: Variable) -> Variables:
         shifted = self.shifted(x)
-        return [cast(shifted - log_total(shifted, self.config.axis), x.dtype)]
+        return [cast(shifted - log_sum_exp_shifted(shifted, self.config.axis), x.dtype)]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         y, g = widened(outputs[0]), widened(cotangents[0])

@@ -8,7 +8,7 @@ from sdgraph.ops.creation import iota
 from sdgraph.ops.elementwise.casting import stop_gradient, widened
 from sdgraph.ops.elementwise.comparison import where
 from sdgraph.ops.layout.views import aligned_with
-from sdgraph.ops.nn.arguments import as_mode
+from sdgraph.ops.nn.arguments import as_training_flag
 from sdgraph.ops.nn.softmax import softmax
 from sdgraph.ops.random import uniform, with_gumbel_noise
 from sdgraph.ops.reductions.basic import argmax
@@ -25,7 +25,7 @@ def rrelu(
     By default `training` is the run's mode.
     """
     (x,) = promoted(x, floating=True)
-    mode = as_mode(training, x.graph)
+    mode = as_training_flag(training, x.graph)
     drawn = uniform(x.shape, lower, upper, dtype=x.dtype, graph=x.graph)
     return where(x > 0, x, x * where(mode, drawn, (lower + upper) / 2))
 

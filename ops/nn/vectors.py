@@ -17,7 +17,7 @@ from sdgraph.ops.layout.joining import concat, stack
 from sdgraph.ops.layout.slicing import slice_axis
 from sdgraph.ops.layout.views import broadcast_to, expand_dims, reshape
 from sdgraph.ops.reductions.basic import sum
-from sdgraph.ops.reductions.statistics import unit_for_powers, unscaled_norm
+from sdgraph.ops.reductions.statistics import norm_scale, unscaled_norm
 
 __all__ = ["cosine_similarity", "normalize", "rotary_embedding"]
 
@@ -29,7 +29,7 @@ def normalize(x: Operand, p: float = 2.0, axis: Axes = -1, eps: float = 1e-12) -
         raise ConfigError(f"p must be positive and eps at least 0, got p={p!r} and eps={eps!r}")
     (x,) = promoted(x, floating=True)
     wide = widened(x)
-    unit = unit_for_powers(wide, axis, p)
+    unit = norm_scale(wide, axis, p)
     scaled = wide / unit
     return cast(scaled / maximum(unscaled_norm(scaled, axis, True, p), eps / unit), x.dtype)
 

@@ -131,7 +131,7 @@ class Extreme(Reduce):
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         (x,) = inputs
-        chosen = attains(x, self.restore(outputs[0], x))
+        chosen = is_extreme(x, self.restore(outputs[0], x))
         ties = sum(chosen, axis=self.config.axes, keepdims=True)
         return [where(chosen, widened(self.restore(cotangents[0], x)) / ties, 0)]
 
@@ -173,7 +173,7 @@ class Mean(Op):
         return [cast(Sum(self.config).single(wide * share) / (count * share), x.dtype)]
 
 
-def attains(x: Variable, extreme: Variable) -> Variable:
+def is_extreme(x: Variable, extreme: Variable) -> Variable:
     """Which elements of `x` are its extreme. If that is NaN, the NaNs are."""
     return where(isnan(x), True, x == extreme) if x.dtype.kind == "f" else x == extreme
 
@@ -251,5 +251,5 @@ def _first_position(
     axes = range(x.ndim) if axis is None else [as_axis(axis, x.ndim)]
     shape = tuple(size if place in axes else 1 for place, size in enumerate(x.shape))
     positions = reshape(iota(x.graph, size_of(shape)), shape)
-    chosen = attains(x, extreme(x, axis, keepdims=True))
+    chosen = is_extreme(x, extreme(x, axis, keepdims=True))
     return min(where(chosen, positions, size_of(shape)), axis, keepdims=keepdims)

@@ -111,7 +111,7 @@ class _RowPivot(Supremum):
         return None
 
 
-class Centre(NamedTuple):
+class SplitMean(NamedTuple):
     """A mean as the sum of two floats: the mean rounded, and what the rounding left out."""
 
     rounded: Variable
@@ -126,10 +126,10 @@ class Centre(NamedTuple):
         return arithmetic.square(self.rounded - x + self.remainder)
 
 
-def centre_of(x: Variable, axes: tuple[int, ...]) -> Centre:
+def split_mean(x: Variable, axes: tuple[int, ...]) -> SplitMean:
     """The mean of `x` over `axes`, which are kept. Its gradient passes through the remainder."""
     config = ReduceConfig(axes, keepdims=True)
     pivot = Pivot(config).single(x)
     offset = sum(x - pivot, axes, keepdims=True) / config.count(x.shape)
     rounded = stop_gradient(pivot + offset)
-    return Centre(rounded, offset - (rounded - pivot))
+    return SplitMean(rounded, offset - (rounded - pivot))

@@ -31,7 +31,7 @@ from sdgraph.ops.reductions.basic import Reduce, as_terms, reduce_with
 __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "prod"]
 
 
-class Running(AnchorOp):
+class PrefixScan(AnchorOp):
     """Running totals along the middle axis of arrays with three."""
 
     combine: ClassVar[Sequence[Formula]]
@@ -56,7 +56,7 @@ class Running(AnchorOp):
 
 
 @builtin_op("running_sum")
-class RunningSum(Running):
+class RunningSum(PrefixScan):
     combine, ufunc, arity, scratch_buffers = [ADD], np.add, 1, 1
     wide_range_inputs = (0,)
 
@@ -65,16 +65,16 @@ class RunningSum(Running):
 
 
 @builtin_op("running_product")
-class RunningProduct(Running):
+class RunningProduct(PrefixScan):
     combine, ufunc, arity, scratch_buffers = [MULTIPLY], np.multiply, 1, 1
     wide_range_inputs = (0,)
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
-        return [_delayed(outputs[0], 1) * _backward(inputs[0], cotangents[0])]
+        return [_shifted(outputs[0], 1) * _reverse_recurrence(inputs[0], cotangents[0])]
 
 
 @builtin_op("recurrence")
-class Recurrence(Running):
+class Recurrence(PrefixScan):
     """`y[i] = factors[i] * y[i - 1] + terms[i]`, where `y[0]` is `terms[0]`."""
 
     combine, arity, scratch_buffers = ["{0} * {2}", "{1} * {2} + {3}"], 2, 2
@@ -90,18 +90,18 @@ class Recurrence(Running):
         return [terms]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
-        weights = _backward(inputs[0], cotangents[0])
-        return [weights * _delayed(outputs[0], 0), weights]
+        weights = _reverse_recurrence(inputs[0], cotangents[0])
+        return [weights * _shifted(outputs[0], 0), weights]
 
 
-def _delayed(x: Variable, first: int) -> Variable:
+def _shifted(x: Variable, first: int) -> Variable:
     """`x` shifted one position later along its middle axis."""
     return slice_axis(pad(x, ((0, 0), (1, 0), (0, 0)), constant_values=first), 1, 0, x.shape[1])
 
 
-def _backward(factors: Variable, terms: Variable) -> Variable:
+def _reverse_recurrence(factors: Variable, terms: Variable) -> Variable:
     """`y[i] = factors[i + 1] * y[i + 1] + terms[i]`."""
-    return flip(Recurrence().single(_delayed(flip(factors, 1), 0), flip(terms, 1)), 1)
+    return flip(Recurrence().single(_shifted(flip(factors, 1), 0), flip(terms, 1)), 1)
 
 
 @builtin_op("prod")
@@ -114,7 +114,7 @@ class Prod(Reduce):
         last = range(len(kept), x.ndim)
         moved = moveaxis(widened(x), reduced, last)
         lines = reshape(moved, (outputs[0].size, self.config.count(x.shape), 1))
-        before, after = (RunningProduct().single(_delayed(y, 1)) for y in (lines, flip(lines, 1)))
+        before, after = (RunningProduct().single(_shifted(y, 1)) for y in (lines, flip(lines, 1)))
         others = moveaxis(reshape(before * flip(after, 1), moved.shape), last, reduced)
         return [self.restore(cotangents[0], x) * others]
 
@@ -165,7 +165,7 @@ def cumprod(x: Operand, /, axis: int | None = None, dtype: DTypeLike | None = No
     return cumulative_prod(ravel(x) if axis is None else x, axis=axis, dtype=dtype)
 
 
-def _cumulate(op: Running, x: Variable, axis: int | None, include_initial: bool) -> Variable:
+def _cumulate(op: PrefixScan, x: Variable, axis: int | None, include_initial: bool) -> Variable:
     if axis is None and x.ndim > 1:
         raise ShapeError(f"an array with {x.ndim} axes needs axis=; cumsum and cumprod flatten it")
     x = x if x.ndim else ravel(x)

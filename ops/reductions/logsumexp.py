@@ -16,18 +16,18 @@ from sdgraph.ops.reductions.basic import ReduceConfig, Supremum, reduce_with, su
 __all__ = ["logsumexp"]
 
 
-def peak_of(x: Variable, axis: Axes) -> Variable:
+def detached_max(x: Variable, axis: Axes) -> Variable:
     """The greatest elements, with their axes kept and no gradient. With none, it is `-inf`."""
     return stop_gradient(reduce_with(Supremum, x, axis, keepdims=True))
 
 
-def shift_of(x: Variable, axis: Axes) -> Variable:
+def stable_shift(x: Variable, axis: Axes) -> Variable:
     """The peak where it is finite, and otherwise 0."""
-    peak = peak_of(x, axis)
+    peak = detached_max(x, axis)
     return where(isfinite(peak), peak, 0)
 
 
-def log_total(shifted: Variable, axis: Axes) -> Variable:
+def log_sum_exp_shifted(shifted: Variable, axis: Axes) -> Variable:
     """`log(sum(exp(shifted)))`, where the greatest element is 0."""
     # The peak's own 1 is kept out of the sum, or a total near 1 would lose its digits.
     peaks = sum(cast(shifted == 0, shifted.dtype), axis, keepdims=True)
@@ -48,8 +48,8 @@ class LogSumExp(Op):
 
     def expand(self, x: Variable) -> Variables:
         axes, wide = self.config.axes, widened(x)
-        shift = shift_of(wide, axes)
-        result = cast(log_total(wide - shift, axes) + shift, x.dtype)
+        shift = stable_shift(wide, axes)
+        result = cast(log_sum_exp_shifted(wide - shift, axes) + shift, x.dtype)
         kept = tuple(x.shape[axis] for axis in self.config.split(x.shape)[0])
         return [result if self.config.keepdims else reshape(result, kept)]
 
@@ -66,7 +66,7 @@ class LogSumExpSlope(Op):
     config: ReduceConfig
 
     def expand(self, x: Variable) -> Variables:
-        peak = peak_of(x, self.config.axes)
+        peak = detached_max(x, self.config.axes)
         weights = exp(where(x == math.inf, 0, x - where(peak == -math.inf, 0, peak)))
         total = sum(weights, self.config.axes, keepdims=True)
         return [weights / where(total == 0, 1, total)]

@@ -33,7 +33,7 @@ from sdgraph.kernels.codegen.values import Tensor, Value
 from sdgraph.kernels.templates.sort import Bisect, Sort
 from sdgraph.ops.elementwise.casting import at_least_int32
 from sdgraph.ops.elementwise.comparison import isnan
-from sdgraph.ops.indexing.lookups import gather_lines, take
+from sdgraph.ops.indexing.lookups import gather_along_axis, take
 from sdgraph.ops.layout.views import along_axis, expect_shape, moveaxis, reshape
 
 __all__ = ["argsort", "isin", "searchsorted", "sort", "top_k"]
@@ -153,7 +153,7 @@ def sort(
 ) -> Variable:
     """`x` in order along `axis`, or with None flattened. NaN counts as the greatest."""
     x, axis = along_axis(x, axis)
-    return gather_lines(x, axis, argsort(x, axis, descending=descending))
+    return gather_along_axis(x, axis, argsort(x, axis, descending=descending))
 
 
 @builder
@@ -161,7 +161,7 @@ def top_k(x: Operand, /, k: Size, axis: int = -1, *, largest: bool = True) -> To
     """The `k` greatest elements along `axis`, or the least, in order: `(values, indices)`."""
     x, axis = along_axis(x, axis)
     indices = _order(x, axis, as_size(k), largest)
-    return TopK(gather_lines(x, axis, indices), indices)
+    return TopK(gather_along_axis(x, axis, indices), indices)
 
 
 @builder

@@ -22,8 +22,8 @@ from sdgraph.ops.elementwise.rounding import floor
 from sdgraph.ops.layout.slicing import slice_axis
 from sdgraph.ops.layout.views import along_axis, reshape, squeeze
 from sdgraph.ops.reductions.basic import ReduceConfig, Supremum, min, reduce_config, sum
-from sdgraph.ops.reductions.centring import centre_of
-from sdgraph.ops.reductions.logsumexp import peak_of
+from sdgraph.ops.reductions.centring import split_mean
+from sdgraph.ops.reductions.logsumexp import detached_max
 from sdgraph.ops.reductions.sorting import sort
 
 __all__ = ["count_nonzero", "median", "std", "var", "vector_norm"]
@@ -48,7 +48,7 @@ def var(
     x, dtype = _widened(x)
     config = reduce_config(x, axis, keepdims)
     count = x.graph.literal(config.count(x.shape), x.dtype)
-    squares = sum(centre_of(x, config.axes).squares(x), axis, keepdims=keepdims)
+    squares = sum(split_mean(x, config.axes).squares(x), axis, keepdims=keepdims)
     return cast(squares / maximum(count - (correction or ddof), 0), dtype)
 
 
@@ -66,7 +66,7 @@ def std(
     x, dtype = _widened(x)
     # The spread may be far less than the values, and a power of two adds no rounding to it. It
     # takes them only most of the way to 1, since the gradient is multiplied by it on its way.
-    unit = exp2(floor(0.75 * log2(unit_for_powers(x, axis, 4))))
+    unit = exp2(floor(0.75 * log2(norm_scale(x, axis, 4))))
     root = _root(var(x / unit, axis, correction=correction, keepdims=keepdims, ddof=ddof), 2)
     return cast(root * reshape(unit, root.shape), dtype)
 
@@ -116,8 +116,8 @@ class VectorNorm(Op):
     def _scaled(self, x: Variable) -> Variables:
         """`x` divided by a safe scale, and that scale, which is infinite where the norm is."""
         x, axes, ord = widened(x), self.config.axes, self.config.ord
-        endless = _ruling_size(x, axes, ord) == math.inf
-        unit = unit_for_powers(x, axes, ord)
+        endless = _dominant_magnitude(x, axes, ord) == math.inf
+        unit = norm_scale(x, axes, ord)
         scaled = where(endless, where(isinf(x), sign(x), 0), x / unit)
         return [scaled, where(endless, math.inf, unit)]
 
@@ -161,9 +161,9 @@ def _widened(x: Operand) -> tuple[Variable, DType]:
     return widened(x), x.dtype
 
 
-def unit_for_powers(x: Variable, axis: Axes, degree: float) -> Variable:
+def norm_scale(x: Variable, axis: Axes, degree: float) -> Variable:
     """A divisor that keeps the sum of the powers of `x` in range. For ordinary sizes it is 1."""
-    limits, ruling = np.finfo(x.dtype), _ruling_size(x, axis, degree)
+    limits, ruling = np.finfo(x.dtype), _dominant_magnitude(x, axis, degree)
     high = 2.0 ** (0.7 * limits.maxexp / max(math.fabs(degree), 1))
     extreme = ((ruling > high) & isfinite(ruling)) | ((ruling < 1 / high) & (ruling > 0))
     # A device may divide by way of the reciprocal, which must be a normal number too.
@@ -171,10 +171,10 @@ def unit_for_powers(x: Variable, axis: Axes, degree: float) -> Variable:
     return where(extreme, clip(ruling, tiny, 1 / tiny), 1)
 
 
-def _ruling_size(x: Variable, axis: Axes, degree: float) -> Variable:
+def _dominant_magnitude(x: Variable, axis: Axes, degree: float) -> Variable:
     """The magnitude that dominates the norm: the greatest, or for a negative order the least."""
     sizes = abs(x)
-    return peak_of(sizes, axis) if degree > 0 else -peak_of(-sizes, axis)
+    return detached_max(sizes, axis) if degree > 0 else -detached_max(-sizes, axis)
 
 
 def _root(x: Variable, degree: float) -> Variable:

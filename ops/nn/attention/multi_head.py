@@ -71,14 +71,14 @@ class MultiHeadAttention(Op):
 
     def expand(self, q: Variable, k: Variable, v: Variable, *rest: Variable) -> Variables:
         config = self.config
-        weights, options = self._named(rest)
+        weights, options = self._split_inputs(rest)
         layout = config.layout or ("BMTV" if q.ndim == 4 else "BTV")
-        q, k, v = (_ordered(x, layout, name) for name, x in {"q": q, "k": k, "v": v}.items())
+        q, k, v = (_to_bmtv(x, layout, name) for name, x in {"q": q, "k": k, "v": v}.items())
         k, v = self._checked_keys(q, k, v)
         batch, beams, steps, _ = q.shape
         residuals = options.residuals
         if residuals is not None:
-            residuals = _ordered(residuals, layout, "residuals")
+            residuals = _to_bmtv(residuals, layout, "residuals")
             wanted = (batch, beams, steps, config.output_size)
             require_shape(residuals.shape, wanted, "the residuals, as (B, M, T, V),")
 
@@ -109,7 +109,7 @@ class MultiHeadAttention(Op):
         output = output if "M" in layout else squeeze(output, 1)
         return [permute_dims(output, [_axes(layout).index(axis) for axis in layout])]
 
-    def _named(self, inputs: Variables) -> tuple[dict[str, Variable], _Options]:
+    def _split_inputs(self, inputs: Variables) -> tuple[dict[str, Variable], _Options]:
         shapes = self.config.weight_shapes()
         if not 0 <= len(inputs) - len(shapes) <= len(_Options._fields):
             raise GraphError(
@@ -178,14 +178,14 @@ def _axes(layout: str) -> str:
     return "BMTV" if "M" in layout else "BTV"
 
 
-def _ordered(x: Variable, layout: str, name: str) -> Variable:
+def _to_bmtv(x: Variable, layout: str, name: str) -> Variable:
     """A sequence with the axes (batch, beam, time, vector)."""
     require_rank(x.shape, len(layout), f"with the layout {layout!r}, {name}")
     x = permute_dims(x, [layout.index(axis) for axis in _axes(layout)])
     return x if "M" in layout else expand_dims(x, 1)
 
 
-def _steps(x: Variable, name: str) -> Variable:
+def _as_int32(x: Variable, name: str) -> Variable:
     """Counts of steps as int32s. One that does not fit is beyond an end of any sequence."""
     require_dtype(x.dtype, INTEGERS, f"the dtype of {name}")
     if promote(x.dtype, int32) != int32:
@@ -202,7 +202,7 @@ def _lengths(lengths: Variable, sequence: Shape, beams: Size, name: str) -> Vari
     shared = given == 1 or (own_beams == 1 and isinstance(given, Dim) and given != beams)
     own = (batch, 1 if shared else beams)
     require_shape(lengths.shape, own[: lengths.ndim], name)
-    return reshape(_steps(lengths, name), (*own, 1, 1))
+    return reshape(_as_int32(lengths, name), (*own, 1, 1))
 
 
 def _windows(options: _Options, steps: Size, keys: Size) -> Variable | None:
@@ -215,7 +215,7 @@ def _windows(options: _Options, steps: Size, keys: Size) -> Variable | None:
     for (name, side), default in zip(given.items(), (0, keys), strict=True):
         side = graph.literal(default, int32, (steps,)) if side is None else side
         require_shape(side.shape, (steps,), f"{name}, with an entry for each query step,")
-        sides.append(_steps(side, name))
+        sides.append(_as_int32(side, name))
     return stack(sides, axis=1)
 
 

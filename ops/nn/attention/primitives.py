@@ -38,7 +38,7 @@ class SweepConfig(Config):
     causal: bool
 
 
-class _SweepOp(AnchorOp):
+class _AttentionBase(AnchorOp):
     """Its first five inputs are `query`, `key`, `value`, `mask` and `factor`."""
 
     config: SweepConfig
@@ -107,7 +107,7 @@ class _SweepOp(AnchorOp):
 
 
 @builtin_op("attend")
-class Attend(_SweepOp):
+class Attend(_AttentionBase):
     """`(softmax(scores) * factor) @ value`, and the statistics that the gradients' sweeps need.
 
     The statistics are a peak near each query's greatest score, and one over its total weight. They
@@ -147,7 +147,7 @@ class SweepGradientConfig(SweepConfig):
 
 
 @builtin_op("attend_gradient")
-class AttendGradient(_SweepOp):
+class AttendGradient(_AttentionBase):
     """The gradient of one operand of `Attend`, from its inputs and the output's cotangent.
 
     The last input holds statistics that follow from the others. It only saves the sweep work.

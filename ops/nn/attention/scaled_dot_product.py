@@ -53,7 +53,7 @@ class Attention(Op):
         config, graph, dtype = self.config, q.graph, common_dtype(q.dtype, k.dtype, v.dtype)
         require_dtype(dtype, FLOATS, "the dtype")
         wide = accumulator(dtype)
-        q, k, v = _aligned(cast(q, wide), cast(k, wide), cast(v, wide))
+        q, k, v = _broadcast_heads(cast(q, wide), cast(k, wide), cast(v, wide))
         scores = (*q.shape[:-1], k.shape[-2])
         mask = graph.literal(True, bool_) if mask is None else _checked_mask(mask, scores)
         factor = graph.literal(1, wide)
@@ -69,7 +69,7 @@ class Attention(Op):
         return [cast(output, dtype)]
 
 
-def _aligned(q: Variable, k: Variable, v: Variable) -> Variables:
+def _broadcast_heads(q: Variable, k: Variable, v: Variable) -> Variables:
     """The query, the key and the value, broadcast to the same leading axes."""
     if not 2 <= q.ndim == k.ndim == v.ndim:
         raise ShapeError(
@@ -79,14 +79,14 @@ def _aligned(q: Variable, k: Variable, v: Variable) -> Variables:
     require_equal(q.shape[-1], k.shape[-1], "q and k must have the same width")
     require_equal(k.shape[-2], v.shape[-2], "k and v must have the same number of steps")
     if q.ndim > 3:
-        k, v = _for_each_head(k, q.shape[-3], "k"), _for_each_head(v, q.shape[-3], "v")
+        k, v = _repeat_kv_heads(k, q.shape[-3], "k"), _repeat_kv_heads(v, q.shape[-3], "v")
     stack = broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     return [
         x if x.shape[:-2] == stack else broadcast_to(x, stack + x.shape[-2:]) for x in (q, k, v)
     ]
 
 
-def _for_each_head(x: Variable, heads: Size, name: str) -> Variable:
+def _repeat_kv_heads(x: Variable, heads: Size, name: str) -> Variable:
     """`x` with each of its heads repeated for a group of neighbouring query heads."""
     *batch, own, steps, width = x.shape
     if own in (1, heads) or heads == 1:

@@ -32,7 +32,7 @@ from sdgraph.ops.nn.conv.config import (
     ConvTransposeConfig,
     ConvTransposeKeywords,
 )
-from sdgraph.ops.nn.conv.implicit_gemm import Forms, choose_forms
+from sdgraph.ops.nn.conv.implicit_gemm import ConvAlgorithm, choose_algorithm
 from sdgraph.ops.reductions.basic import sum
 
 __all__ = [
@@ -46,7 +46,7 @@ __all__ = [
 ]
 
 
-class _Convolving(Op):
+class _ConvolutionBase(Op):
     """What a convolution and its backprop op share: the rules for `x`, `w` and `b`."""
 
     config: ConvConfig
@@ -106,16 +106,16 @@ class _Convolving(Op):
         window = config.place(tuple(sizes), w[:-2])
         return config.shape_in_format((batch, *config.output_of(window), channels))
 
-    def _forms(self, x: Variable, w: Variable) -> tuple[Forms, Variable, Variable]:
+    def _algorithm(self, x: Variable, w: Variable) -> tuple[ConvAlgorithm, Variable, Variable]:
         """The three forms, with `x` and `w` in the layouts that they take."""
         x = self.config.channels_last(x)
         groups, shape = self._grouping(x.shape[-1], w.shape)
-        forms = choose_forms(self.config.place(x.shape[1:-1], shape[:-2]), groups, shape)
+        algorithm = choose_algorithm(self.config.place(x.shape[1:-1], shape[:-2]), groups, shape)
         x = reshape(x, (*x.shape[:-1], self._channels(groups, shape)[0]))
-        return forms, x, reshape(w, shape)
+        return algorithm, x, reshape(w, shape)
 
 
-class Convolution(_Convolving):
+class Convolution(_ConvolutionBase):
     """Takes `(x, w)` or `(x, w, b)`."""
 
     backprop: ClassVar[type[ConvolutionBp]]
@@ -131,8 +131,8 @@ class Convolution(_Convolving):
         return [self._output_shape(x, w, b)]
 
     def expand(self, x: Variable, w: Variable, b: Variable | None = None) -> Variables:
-        forms, x, w = self._forms(x, w)
-        y = forms.image_gradient(w, x) if self._transposed else forms.output(x, w)
+        algorithm, x, w = self._algorithm(x, w)
+        y = algorithm.image_gradient(w, x) if self._transposed else algorithm.output(x, w)
         return [self.config.in_format(y if b is None else y + b)]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
@@ -142,7 +142,7 @@ class Convolution(_Convolving):
         return self.backprop(config).apply(*inputs, *cotangents)
 
 
-class ConvolutionBp(_Convolving):
+class ConvolutionBp(_ConvolutionBase):
     """Takes `(x, w, grad)` to `(dx, dw)`, or `(x, w, b, grad)` to `(dx, dw, db)`."""
 
     forward: ClassVar[type[Convolution]]
@@ -164,12 +164,14 @@ class ConvolutionBp(_Convolving):
         return [x, w] if b is None else [x, w, b]
 
     def expand(self, x: Variable, w: Variable, *rest: Variable) -> Variables:
-        forms, image, weights = self._forms(x, w)
+        algorithm, image, weights = self._algorithm(x, w)
         g = self.config.channels_last(reshape(rest[-1], self._output_shape(x.shape, w.shape, None)))
-        dx = forms.output(g, weights) if self._transposed else forms.image_gradient(weights, g)
-        dx = self.config.in_format(dx)
-        pair = (g, image) if self._transposed else (image, g)
-        dw = reshape(forms.weight_gradient(*pair), w.shape)
+        if self._transposed:
+            dx = self.config.in_format(algorithm.output(g, weights))
+            dw = reshape(algorithm.weight_gradient(g, image), w.shape)
+        else:
+            dx = self.config.in_format(algorithm.image_gradient(weights, g))
+            dw = reshape(algorithm.weight_gradient(image, g), w.shape)
         return [reshape(dx, x.shape), dw, sum(g, range(g.ndim - 1))][: len(rest) + 1]
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:

@@ -18,7 +18,7 @@ from sdgraph.ops.nn.conv.polyphase import Phases
 
 
 @dataclass(frozen=True)
-class Forms(ABC):
+class ConvAlgorithm(ABC):
     """A convolution and its two gradients, for weights of `(*kernel, inputs / groups, outputs)`."""
 
     window: Window
@@ -37,7 +37,7 @@ class Forms(ABC):
         """The gradient for the weights, where `g` is the output's."""
 
 
-class Products(Forms):
+class ImplicitGemm(ConvAlgorithm):
     """As matrix products, one for each group, whose loads read through the window."""
 
     def output(self, x: Variable, w: Variable) -> Variable:
@@ -85,7 +85,7 @@ class Products(Forms):
         return reshape(moveaxis(matrices, 0, 1), shape)
 
 
-class DepthwiseSums(Forms):
+class DepthwiseSums(ConvAlgorithm):
     """As plain sums, for one input channel in each group, where there is no matrix to tile."""
 
     def output(self, x: Variable, w: Variable) -> Variable:
@@ -115,6 +115,6 @@ class DepthwiseSums(Forms):
         return reshape(split.mT, (*before, taps * multiplier, self.groups))
 
 
-def choose_forms(window: Window, groups: Size, weights: Shape) -> Forms:
+def choose_algorithm(window: Window, groups: Size, weights: Shape) -> ConvAlgorithm:
     """The faster way to convolve with weights of this shape."""
-    return (DepthwiseSums if weights[-2] == 1 and groups != 1 else Products)(window, groups)
+    return (DepthwiseSums if weights[-2] == 1 and groups != 1 else ImplicitGemm)(window, groups)

@@ -37,7 +37,7 @@ from sdgraph.ops.nn.pool.config import (
 )
 from sdgraph.ops.nn.pool.pool_windows import Band, BandLengths, gather_taps, tap_axes
 from sdgraph.ops.nn.window_config import ImageConfig
-from sdgraph.ops.reductions.basic import Extreme, Max, Min, attains, max, mean, min, sum
+from sdgraph.ops.reductions.basic import Extreme, Max, Min, is_extreme, max, mean, min, sum
 
 __all__ = [
     "Pool1DConfig",
@@ -107,14 +107,14 @@ class ExtremePool(_Pool):
         pixels = self._pixels(x.shape)
         bands, nowhere = self.config.bands(pixels), (1 << 31) - 1
         axes = tap_axes(bands)
-        chosen = attains(self._taps(x, bands), expand_dims(self._images(y), axes))
-        places = gather_taps(_places(x, pixels), bands, nowhere)
-        return self._in_format(min(where(chosen, places, nowhere), axes), x)
+        chosen = is_extreme(self._taps(x, bands), expand_dims(self._images(y), axes))
+        positions = gather_taps(_pixel_positions(x, pixels), bands, nowhere)
+        return self._in_format(min(where(chosen, positions, nowhere), axes), x)
 
     def gradient(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Gradients:
         (x,), (y,), (g,) = inputs, outputs, cotangents
         pixels = self._pixels(x.shape)
-        winners, places = self.winners(x, y), _places(x, pixels)
+        winners, places = self.winners(x, y), _pixel_positions(x, pixels)
         if x.dtype == float16 and is_nonnegative(_HALF_COUNTS - 1 - self._span(pixels)):
             # The winners are stored, and their low bits tell a window's pixels apart as well.
             winners, places = (cast(v & (_HALF_COUNTS - 1), float16) for v in (winners, places))
@@ -171,7 +171,7 @@ class AveragePool(_Pool):
         return functools.reduce(operator.mul, columns)
 
 
-def _places(x: Variable, pixels: Shape) -> Variable:
+def _pixel_positions(x: Variable, pixels: Shape) -> Variable:
     """One image of one channel, in which each pixel holds its row-major position."""
     return reshape(iota(x.graph, size_of(pixels)), (1, *pixels, 1))
 
@@ -233,22 +233,22 @@ adaptive_avg_pool3d = _adaptive("adaptive_avg_pool3d", AveragePool, AdaptivePool
 @builder
 def global_max_pool(x: Operand, data_format: str = "NHWC") -> Variable:
     """The greatest pixel of each channel. Ranks 2 and 3 are one image. Ties share the gradient."""
-    return _over_pixels(max, as_variable(x), data_format)
+    return _global_pool(max, as_variable(x), data_format)
 
 
 @builder
 def global_min_pool(x: Operand, data_format: str = "NHWC") -> Variable:
     """The least pixel of each channel. Ranks 2 and 3 are one image. Ties share the gradient."""
-    return _over_pixels(min, as_variable(x), data_format)
+    return _global_pool(min, as_variable(x), data_format)
 
 
 @builder
 def global_avg_pool(x: Operand, data_format: str = "NHWC") -> Variable:
     """The mean of each channel's pixels. Rank 4 is a batch, and ranks 2 and 3 are one image."""
-    return _over_pixels(mean, as_variable(x), data_format)
+    return _global_pool(mean, as_variable(x), data_format)
 
 
-def _over_pixels(reduce: Callable[..., Variable], x: Variable, data_format: str) -> Variable:
+def _global_pool(reduce: Callable[..., Variable], x: Variable, data_format: str) -> Variable:
     if data_format not in ImageConfig.formats:
         raise ConfigError(f"data_format must be NHWC or NCHW, got {data_format!r}")
     if x.ndim not in (2, 3, 4):
