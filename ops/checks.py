@@ -54,7 +54,7 @@ def checked_positions(indices: Variable, size: Size, name: str) -> Variable:
 
 
 def checked_classes(indices: Variable, count: Size, name: str) -> Variable:
-    """Like `checked_positions`, for numbers of classes, which do not count from the end."""
+    """Like `checked_positions`, for class labels, where a negative one is an error."""
     return _checked(_signed(indices), count, f"{name}: an index is outside [0, {count})")
 
 

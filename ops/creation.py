@@ -1,4 +1,4 @@
-"""Arrays made from nothing. They take no memory: their elements are written into the kernels."""
+"""Constant arrays and counting. They take no memory: kernels compute their elements in place."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

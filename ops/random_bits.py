@@ -1,4 +1,4 @@
-"""Where randomness comes from. Nothing is drawn in sequence: every element's bits are computed.
+"""Counter-based random numbers: the bits of each element are a hash of a key and its position.
 
     key = threefry(... threefry(threefry(seed, run counter), rank) ..., each loop's index)
     bits = threefry(key ^ stream, the element's row-major address)

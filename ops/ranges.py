@@ -1,4 +1,4 @@
-"""Arrays whose elements are a formula of their positions. Like literals, they take no memory."""
+"""Ranges, grids, triangles and one-hot vectors. Each is computed from indices, and not stored."""
 
 import math
 from typing import Literal

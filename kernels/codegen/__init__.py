@@ -1,1 +1,1 @@
-"""What every template prints with: indices, values, storage, and the text of a shader."""
+"""The WGSL generator that all templates use: indices, values, buffers and shader text."""

@@ -43,7 +43,7 @@ _INDEX_BUDGET = 64
 
 @dataclass
 class _Block:
-    """Statements between braces, and what is known inside them."""
+    """A WGSL block: the names that it declares, its lines, and its cached expressions."""
 
     names: set[str]
     lines: list[str] = field(default_factory=list)
@@ -123,7 +123,7 @@ class Code:
             yield counter(name, extent)
 
     def bound(self, stop: str | int) -> str:
-        """The end of a loop in `main`. If `rolled`, it adds a zero that the driver cannot see."""
+        """A loop's upper bound. With `rolled`, it is hidden so that the driver cannot unroll."""
         return f"{stop} + i32(workgroup_id.z)" if self._rolled else str(stop)
 
     def line(self, text: str) -> None:
@@ -137,13 +137,13 @@ class Code:
     # Expressions
 
     def let(self, text: str, dtype: DType) -> Expr:
-        """Name an expression whose operands never change."""
+        """Bind a pure expression to a name. It is printed once, and hoisted out of loops."""
         if _NAME.fullmatch(text):
             return Expr(text, dtype)
         return self._let(text, dtype, "v")
 
     def snapshot(self, text: str, dtype: DType) -> Expr:
-        """Name the value that an expression has here and now, as for an accumulator."""
+        """Bind the current value of something mutable, such as an accumulator, to a name."""
         return Expr(self._assign(self._blocks[-1], "v", text), dtype)
 
     def variable(self, name: str, initial: Expr) -> None:
@@ -157,12 +157,12 @@ class Code:
         return counter(name, extent)
 
     def own_position(self, count: Size) -> Size:
-        """Give each of `count` invocations its number, and end those that are left over."""
+        """The invocation's index among `count`, after an early return for the surplus ones."""
         self.line(f"if (invocation >= {self.index(count)}) {{ return; }}")
         return self.counter("own", "invocation", count)
 
     def remember(self, key: Hashable, compute: Callable[[], Expr]) -> Expr:
-        """`compute()`, unless an enclosing block has its result under `key`."""
+        """`compute()`, memoised under `key` for the rest of the current block."""
         for block in self._blocks:
             if key in block.known:
                 return block.known[key]
@@ -238,7 +238,7 @@ class Code:
         return self.let(binding.read(self._clamped(address)), tensor.dtype)
 
     def reload(self, tensor: Tensor, address: Size) -> Expr:
-        """An element of a tensor that this shader also writes, as it is here and now."""
+        """Load the current value of an element of a tensor that this shader also writes."""
         assert self._bindings[tensor].written, "will_store must come first"
         return self.snapshot(self._bindings[tensor].read(self.index(address)), tensor.dtype)
 

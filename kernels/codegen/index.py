@@ -17,7 +17,7 @@ Index = tuple[Size, ...]
 
 
 class Counter(Atom):
-    """An `i32` of the shader that lies in `[0, extent)` wherever its value matters."""
+    """An index variable of the shader, such as a loop counter, with the range `[0, extent)`."""
 
     varies = True
     name: str
@@ -74,7 +74,7 @@ def counter(name: str, extent: Size) -> Size:
 
 
 def setting(name: str, value: int) -> Dim:
-    """`value`, kept out of the shader's text so that changing it compiles nothing."""
+    """`value` as a uniform and not a literal, so that changing it needs no new shader."""
     return Dim.of(Setting(name, value))
 
 

@@ -59,7 +59,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """The tensors that a kernel writes, each with the value that it gets. All have one size."""
+    """A kernel's final stores: pairs of a tensor and the value written to it, all of one size."""
 
     stores: tuple[tuple[Tensor, Value], ...]
 

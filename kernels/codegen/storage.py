@@ -42,7 +42,7 @@ def from_stored(data: memoryview, shape: tuple[int, ...], dtype: DType) -> Array
 
 @dataclass(frozen=True)
 class Segments:
-    """A buffer is bound as `count` ranges, each of `nbytes` but the last."""
+    """How a buffer over the binding limit is split: `count` ranges of at most `nbytes` each."""
 
     count: int = 1
     nbytes: int = 0

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Value(ABC):
-    """An array whose elements a shader can name."""
+    """An array that a shader can read, whether it is stored or computed."""
 
     shape: Shape
     dtype: DType
@@ -40,7 +40,7 @@ class Value(ABC):
         """Print what is needed to get the element at `index`, and return its name."""
 
     def view(self, shape: Shape, source: Callable[[Index], Index]) -> Value:
-        """The array of `shape` whose element at `index` is this one's at `source(index)`."""
+        """A view of `shape`, where `source` maps each of its indices to an index of this array."""
         return Computed(shape, self.dtype, lambda code, index: self.at(code, source(index)))
 
     def reshape(self, shape: Shape) -> Value:
@@ -96,7 +96,7 @@ class Computed(Value):
 
 @dataclass(eq=False)
 class Result(Value):
-    """What a template has just computed, as its epilogue sees it.
+    """A template's result, such as a matrix product, still in registers for the epilogue.
 
     Only the element at the template's current position exists. Fusion admits an epilogue only if
     that is the one it reads, so the index is not consulted.

@@ -1,1 +1,1 @@
-"""How the larger templates share their work out on each family of device."""
+"""Schedules: how each large template divides its work among invocations, on a GPU or a CPU."""

@@ -1,4 +1,4 @@
-"""Chooses how a sweep of attention is shared out, for each family of device.
+"""Chooses the tiling of the attention kernel, for each family of device.
 
 An invocation owns a few rows, and all those of a workgroup visit the same row at the same time. So
 the one real choice is how they share its loads: a GPU stages it in workgroup memory, and a software

@@ -30,7 +30,7 @@ _LARGE = 1 << 17
 
 
 class RowProblem(NamedTuple):
-    """What the choice depends on.
+    """The properties of a reduction that decide its schedule.
 
     Attributes:
         kept: the axes that the rows are made of.
@@ -49,7 +49,7 @@ class RowProblem(NamedTuple):
 
 @dataclass(frozen=True)
 class RowSchedule:
-    """How rows are shared out.
+    """The schedule of a reduction.
 
     Attributes:
         team: the invocations that work on one row together, a power of two.
@@ -71,7 +71,7 @@ class RowSchedule:
 
 
 def choose_row_schedule(device: DeviceInfo, problem: RowProblem, sizes: SizeClass) -> RowSchedule:
-    """Everything but the split is chosen for typical sizes, so that it seldom changes."""
+    """Choose a schedule. All but `parts` follows typical sizes, so the shader seldom changes."""
     gpu, length = device.schedule == "gpu", problem.length
     size = choose_workgroup_size(device, cpu=16)
     unrolled = isinstance(length, int) and length * problem.reductions <= _UNROLLED_LENGTH
@@ -100,7 +100,7 @@ def _team(problem: RowProblem, along: int, sizes: SizeClass) -> int:
 
 
 def _blocked(schedule: RowSchedule, problem: RowProblem, most: int) -> RowSchedule:
-    """Take a patch of rows and a run of each, so that what they share is loaded once."""
+    """Register blocking: reduce several overlapping rows at once, to reuse their loads."""
     *outer, last = problem.kept
     across = vector_width(last)
     if schedule.loop == "none":

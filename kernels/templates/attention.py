@@ -1,4 +1,4 @@
-"""The attention template. The result and its three gradients are four forms of one sweep:
+"""Flash attention. The output and its three gradients are each one pass, a *sweep*, of the form:
 
     result[row] = the sum over the visited rows of weight(row, visited) * carried[visited]
 
@@ -46,7 +46,7 @@ define("""
 
 
 class _Roles(NamedTuple):
-    """Which operands a sweep uses for what.
+    """The role of each operand. An invocation *owns* some rows, and *visits* the others in a loop.
 
     Attributes:
         products: the owned and the visited operand of each product. The first gives the score, and
@@ -180,7 +180,7 @@ class _Printer:
         )
 
     def _load_own(self, name: str, n: int) -> None:
-        """Print `<name><n>_<block>`. A loop has the driver compile one load, and not them all."""
+        """Load owned row `n` into registers. It loops, so that the driver compiles one load."""
         code, blocks, row = self.code, self.kernel.blocks(name), f"{name}{n}"
         code.line(f"var {row}: array<vec4<f32>, {blocks}>;")
         with code.loop("block", blocks, stop=code.bound(blocks)):
@@ -189,7 +189,7 @@ class _Printer:
 
     @contextmanager
     def _visiting(self, height: int) -> Iterator[Size]:
-        """Print the loop over the rows that any of the workgroup's own may be paired with."""
+        """Print the loop over the visited rows. A causal mask shortens it."""
         code, span = self.code, self.tiling.span
         start, stop = "0", code.index(self.visited)
         if self.kernel.causal and self.roles.owns_queries:

@@ -1,4 +1,4 @@
-"""The contraction template: batched matrix products, in register tiles.
+"""The contraction template: batched matrix multiplication (GEMM), in register tiles.
 
 It knows its operands only through three hooks, which it prints as WGSL functions: `left` and
 `right` load a 4x4 block, and `store` runs the epilogue on four outputs. A convolution is a product
@@ -84,7 +84,7 @@ class Contraction(Kernel[Tiling]):
 
 
 class _Printer:
-    """Prints the shader. Positions along every axis count blocks of four, except rows stored."""
+    """Prints the shader. Indices count blocks of four, except for the row given to `store`."""
 
     def __init__(self, kernel: Contraction, tiling: Tiling, parts: Size) -> None:
         self.kernel, self.tiling, self.parts = kernel, tiling, parts
@@ -240,7 +240,7 @@ class _Printer:
             code.line(f"return mat4x4(\n{''.join(texts)});")
 
     def _clamped_positions(self, name: str, block: Size, extent: Size) -> list[Size]:
-        """The positions in a block, kept inside an axis of `extent`."""
+        """The four positions of a block, clamped to an axis of `extent`."""
         code, positions = self.code, [4 * block + lane for lane in range(4)]
         if extent % 4 == 0:
             return positions

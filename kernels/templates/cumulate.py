@@ -1,4 +1,4 @@
-"""The cumulate template: running totals along the middle axis of `(outer, length, inner)`.
+"""The cumulate template: a prefix scan along the middle axis of `(outer, length, inner)`.
 
 A long line is cut into chunks. One dispatch reduces each chunk, those totals are cumulated in the
 same way, and one more dispatch runs through each chunk from the total of all before it. So the
@@ -93,7 +93,7 @@ class Cumulate(Kernel[CumulateSchedule]):
         totals: Sequence[Tensor] = (),
         carries: Sequence[Tensor] = (),
     ) -> Launch:
-        """An invocation stores its chunk's `running` totals after `carries`, or just the last."""
+        """Scan each chunk. Store its `running` totals, offset by `carries`, or only its total."""
         code, dtype = Code(schedule.workgroup_size), accumulator(self.output.dtype)
         outer, length, inner = sources[0].shape
         invocations = outer * count * inner
@@ -104,7 +104,7 @@ class Cumulate(Kernel[CumulateSchedule]):
                 code.store(tensor, address, [wrap(number, tensor.dtype)])
 
         def combined(earlier: Sequence[Expr], later: Sequence[Expr], alone: str) -> list[Expr]:
-            """Both totals, or only the later where `alone` holds. So none needs an identity."""
+            """Combine two totals, or take `later` where `alone` holds, so no identity is needed."""
             both = (apply_formula(formula, dtype, *earlier, *later) for formula in self.combine)
             choices = zip(both, later, strict=True)
             return [code.snapshot(select(b, own, alone), dtype) for b, own in choices]

@@ -1,11 +1,12 @@
-"""The depthwise templates: sums of products in which no channel meets another.
+"""The depthwise convolution templates, in which each channel is filtered by itself.
 
 There is no matrix to tile, so the only loads to save are those that neighbouring windows share.
 An invocation takes a block of positions with every tap unrolled, and the printer names each load
 once. A software adapter pays most for loads and for long shaders, so there a block is a long strip,
-along which one column of windows slides and hands on what the next shares.
+along which one column of windows slides and keeps the elements that the next column reuses.
 
-`patches` has the shape `(images, height, width, taps, channels)`, and is read through a view.
+A *tap* is one element of the filter. `patches` is an im2col view, whose shape is
+`(images, height, width, taps, channels)`.
 """
 
 from __future__ import annotations
@@ -90,7 +91,7 @@ class _Depthwise:
     def _windows(
         self, code: Code, blocking: Blocking, block: Size, channel: Size
     ) -> Iterator[_Window]:
-        """Each position in a block. What the caller prints for it may land inside a loop."""
+        """Yield the window of each position in a block, unrolled or inside a loop over columns."""
         grid = self._grid(blocking)
         image, down, across = (
             code.counter(name, code.index(index), extent)
@@ -132,7 +133,7 @@ class _Depthwise:
                 code.line(f"{name} = {now[source]};")
 
     def _reusable_loads(self, blocking: Blocking, slots: list[_Slot]) -> dict[_Slot, _Slot]:
-        """For each slot that can, the one that held its element a step to the left.
+        """Maps each slot to the one that held the same element one column earlier, if any.
 
         Two elements are sure to be equal if the printer gives them one name.
         """
@@ -168,7 +169,7 @@ class _Depthwise:
 
 
 class SumOverTaps(_Depthwise, Kernel[Blocking]):
-    """Gives `(images, height, width, channels)`, where `other` is `(taps, channels)`."""
+    """The convolution, `(images, height, width, channels)`. `other` is `(taps, channels)`."""
 
     def schedule(self, device: DeviceInfo, sizes: SizeClass) -> Blocking:
         return self._blocking(device, sizes)
@@ -202,7 +203,7 @@ class StripSchedule(NamedTuple):
 
 
 class SumOverPositions(_Depthwise, Kernel[StripSchedule]):
-    """Gives `(taps, channels)`, where `other` is `(images, height, width, channels)`."""
+    """The weight gradient, `(taps, channels)`. `other` is `(images, height, width, channels)`."""
 
     def schedule(self, device: DeviceInfo, sizes: SizeClass) -> StripSchedule:
         blocking = self._blocking(device, sizes)

@@ -1,4 +1,4 @@
-"""The two small kernels that loops need: the gate, and the store of one row of a stack."""
+"""The kernels of loops: the gate, which skips steps on the device, and the store of one row."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

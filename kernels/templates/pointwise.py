@@ -1,4 +1,4 @@
-"""The templates with no anchor: every invocation computes one element, or four."""
+"""The elementwise templates: every invocation computes one element, or four."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class Pointwise(Kernel[PointwiseSchedule]):
 
 @dataclass(eq=False)
 class SideBySide(Kernel[int]):
-    """Stores small arrays of several static sizes, and gives each size a range of invocations.
+    """Horizontal fusion: stores small arrays of several static sizes in one dispatch.
 
     Its schedule is the size of a workgroup.
     """

@@ -1,4 +1,4 @@
-"""The row template: several reductions over the same rows, then an epilogue.
+"""The reduction template: several reductions over the same rows, then an epilogue.
 
 Each reduction may use the results of those before it, so a softmax or a layer norm is one
 dispatch. A team of invocations shares a row. A long row is cut into parts, and then each reduction
@@ -175,7 +175,7 @@ class _Printer:
         ]
 
     def _by_block(self, items: Sequence[_Item]) -> list[tuple[Size, Sequence[_Item]]]:
-        """One item for each row, as the first row of each block with its items."""
+        """Group one item for each row by block, as pairs of the first row and the items."""
         across = self.schedule.across
         return [(self.rows[n], items[n : n + across]) for n in range(0, len(items), across)]
 
@@ -302,7 +302,7 @@ class _Printer:
                 self._columns(lambda column: kernel.per_element.write(code, start + column, lanes))
 
     def _only_if(self, *conditions: str) -> AbstractContextManager[None]:
-        """A block under those of `conditions` that can fail with this schedule."""
+        """An `if` on `conditions`, less those that always hold with this schedule."""
         open_ = {"live": self.schedule.team > 1, "member == 0": self.schedule.team > 1}
         tested = [text for text in conditions if open_.get(text, bool(self.partials))]
         return self.code.block(f"if ({' && '.join(tested)})") if tested else nullcontext()

@@ -1,4 +1,4 @@
-"""Derivatives other than the gradient, all made from it."""
+"""Jacobian-vector products, Jacobians and Hessians, all built from `grad`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Converts between what users' functions take and return, and flat lists of variables."""
+"""Pytrees: nested tuples, lists and dicts of values, flattened to lists of variables and back."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from sdgraph.ops.layout.views import expect_shape, reshape
 
 
 class PyTree:
-    """The nesting of tuples, lists and dicts around some values. None holds no value."""
+    """Nested tuples, lists and dicts, flattened to their leaves, `values`. None is no leaf."""
 
     def __init__(self, nested: Any) -> None:
         self.values: list[Any] = []
@@ -35,11 +35,11 @@ class PyTree:
         return [as_variable(value, graph) for value in self.values]
 
     def pack(self, values: Variables) -> Any:
-        """`values` in this nesting."""
+        """Unflatten: a tree of this structure whose leaves are `values`."""
         return _map_leaves(self._treedef, values.__getitem__)
 
     def match(self, nested: Any, models: Variables, what: str) -> list[Variable]:
-        """The values of `nested`, which must have this nesting and the types of `models`."""
+        """Flatten `nested`, which must have this structure and the types of `models`."""
         values = list(_matching_leaves(self._treedef, nested, what))
         return [_with_type(value, model, what) for value, model in zip(values, models, strict=True)]
 
@@ -53,7 +53,7 @@ def _map_leaves(nested: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def replace_leaves(nested: Any, values: Iterator[Any]) -> Any:
-    """`nested` with its values replaced in order. An unchanged container stays the same object."""
+    """`nested` with its leaves replaced in order. An unchanged container stays the same object."""
     if not isinstance(nested, Mapping | tuple | list):
         return None if nested is None else next(values)
     old = list(nested.values() if isinstance(nested, Mapping) else nested)
@@ -108,7 +108,7 @@ def as_flag(value: Any, graph: Graph, what: str) -> Variable:
 
 
 def find_graph(values: list[Any], *functions: Callable[..., Any]) -> Graph:
-    """The graph of `values`. If they are all numbers, that of what the functions refer to."""
+    """The graph of `values`. If they are all numbers, it is found in the functions' closures."""
     if graph_being_built() is None and not any(isinstance(x, Variable | Dim) for x in values):
         scopes = [inspect.getclosurevars(f) for f in functions if inspect.isfunction(f)]
         values = [

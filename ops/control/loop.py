@@ -63,10 +63,10 @@ class LoopConfig(Config):
 
 @builtin_op("loop")
 class Loop(LoopOp):
-    """Gives its last position, the carried values, the stacked rows, and the carried values' past.
+    """Outputs the last position, the carried values, the stacked rows, and the history.
 
-    The past, which the gradient needs, is each carried value at the start of each step. An output
-    that nothing uses is never computed or stored.
+    The history, which the gradient needs, is each carried value at the start of each step. An
+    output that nothing uses is never computed or stored.
     """
 
     config: LoopConfig
@@ -153,7 +153,7 @@ def add_loop(
 
 
 class _Backward:
-    """The gradient of a loop: a loop the other way, which repeats each step and pulls back.
+    """Backpropagation through time: a reversed loop that recomputes and differentiates each step.
 
     It carries the cotangents of the carried values, and the sums for the captured ones. Values are
     known by their numbers among the body's inputs or outputs, which agree for the carried ones.
@@ -168,7 +168,7 @@ class _Backward:
         _, self.scanned, self.captured = op.split(inputs)
         #: The cotangents of the carried floats after the last step.
         self.final = {n: cotangents[1 + n] for n in range(count) if inputs[n].dtype.kind == "f"}
-        #: The cotangents of the stacked outputs that have one: the rows, then the past.
+        #: The cotangents of the stacked outputs that have one: the rows, then the history.
         self.stacked = {
             n: cotangent
             for n, cotangent in enumerate(cotangents[1:])

@@ -1,4 +1,4 @@
-"""Pieces of graph that are differentiated in a way of their own."""
+"""Control over differentiation: gradient checkpointing (`recompute`), and custom gradients."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ __all__ = ["custom_gradient", "recompute"]
 
 @builtin_op("distinct")
 class Distinct(IndexMapOp):
-    """The value of its input, as a variable that the compiler never takes for that input."""
+    """An identity that is never merged with its input: an optimisation barrier."""
 
     def infer_shapes(self, x: Shape) -> Sequence[Shape]:
         return [x]

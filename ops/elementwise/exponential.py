@@ -170,7 +170,7 @@ class HypotSlope(Op):
 
 
 def safe_hypot(a: Variable, b: Variable) -> Variable:
-    """`hypot`, as a divisor: it is 1 at the origin."""
+    """`hypot`, but 1 at the origin, so that it is safe to divide by."""
     length = hypot(a, b)
     return where(length == 0, 1, length)
 

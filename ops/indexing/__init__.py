@@ -1,1 +1,1 @@
-"""Reading and writing at positions that are data, and NumPy's subscripts."""
+"""Gather and scatter, and NumPy-style indexing."""

@@ -1,4 +1,4 @@
-"""Reading and writing at positions that are data. Each is the gradient of the other.
+"""Gather and scatter: reading and writing at computed indices. Each is the gradient of the other.
 
 The primitives work on arrays of shape `(batch, rows, columns)`, with int32 positions of shape
 `(batch, count)` that have been checked. Every other form is a reshape of that one.

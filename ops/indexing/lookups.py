@@ -111,7 +111,7 @@ def _shape_without(x: Variable, axis: int) -> Shape:
 
 
 def _as_tables(x: Variable, axis: int, others: Shape) -> Variable:
-    """The lines of `x` along `axis`, each as a table with one column."""
+    """Each 1-D slice of `x` along `axis` as a table of one column, for `GatherRows`."""
     lines = broadcast_to(moveaxis(x, axis, -1), (*others, x.shape[axis]))
     return reshape(lines, (size_of(others), x.shape[axis], 1))
 

@@ -1,4 +1,4 @@
-"""Strided slices, and their transpose, which spreads an array out over a larger one."""
+"""Strided slices, and their gradient, which writes an array into a slice of a larger one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -182,7 +182,7 @@ def along_axis(x: Operand, axis: int | None) -> tuple[Variable, int]:
 
 
 def aligned_with(x: Variable, axes: Sequence[int], operand: Operand, what: str) -> Variable:
-    """An operand that has the sizes of `axes`, shaped to broadcast against `x`."""
+    """`operand`, whose shape must be that of `x` along `axes`, reshaped to broadcast with `x`."""
     sizes = tuple(x.shape[axis] for axis in axes)
     variable = expect_shape(as_variables(x, operand)[1], sizes, what)
     return reshape(variable, [n if axis in axes else 1 for axis, n in enumerate(x.shape)])

@@ -1,4 +1,4 @@
-"""What all losses share. Each is an op, so that its rules on symbolic sizes meet the feeds."""
+"""The base of the losses. Each is an op, so that its symbolic shapes are checked when it runs."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Loss(Op):
 
 
 def input_and_target(input: Variable, target: Variable) -> tuple[Variable, Variable]:
-    """Both as wide floats. Their shapes must be equal: broadcasting is nearly always a bug."""
+    """Both in at least float32. Their shapes must be equal: broadcasting is nearly always a bug."""
     require_shape(target.shape, input.shape, "the target")
     return widened(input), widened(target)
 

@@ -1,4 +1,4 @@
-"""The losses for choosing one class of many."""
+"""Classification losses: cross-entropy and negative log-likelihood."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The losses between probabilities, element by element."""
+"""Elementwise losses on probabilities: binary cross-entropy and KL divergence."""
 
 from __future__ import annotations
 

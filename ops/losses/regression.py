@@ -1,4 +1,4 @@
-"""The losses between values, and between the directions of vectors."""
+"""Regression losses, and the cosine embedding loss."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Linear maps of vectors and of indices."""
+"""The dense layer and the embedding look-up."""
 
 from dataclasses import dataclass
 

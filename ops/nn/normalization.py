@@ -1,4 +1,4 @@
-"""Normalisation. Statistics are taken in at least float32, from exact deviations."""
+"""Layer, RMS, group, instance and batch norm. Statistics are taken in at least float32."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Functions of the direction of vectors: unit length, cosines, and rotation by position."""
+"""Vector normalisation, cosine similarity, and rotary position embeddings (RoPE)."""
 
 from __future__ import annotations
 

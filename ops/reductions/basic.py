@@ -174,7 +174,7 @@ class Mean(Op):
 
 
 def is_extreme(x: Variable, extreme: Variable) -> Variable:
-    """Which elements of `x` are its extreme. If that is NaN, the NaNs are."""
+    """Where `x` equals `extreme`, its maximum or minimum. If that is NaN, where `x` is NaN."""
     return where(isnan(x), True, x == extreme) if x.dtype.kind == "f" else x == extreme
 
 

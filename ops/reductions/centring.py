@@ -1,4 +1,4 @@
-"""Deviations from a mean, which keep their digits however far the data lies from zero.
+"""Subtracting a mean without cancellation, however far the data lies from zero.
 
 A rounded mean may be off by more than the whole spread. So a pivot, a typical element of the data,
 is subtracted first, which is exact for everything near it, and the mean is kept as two floats.

@@ -32,7 +32,7 @@ __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "prod"]
 
 
 class PrefixScan(AnchorOp):
-    """Running totals along the middle axis of arrays with three."""
+    """Running totals along the middle axis of arrays of shape `(outer, length, inner)`."""
 
     combine: ClassVar[Sequence[Formula]]
     ufunc: ClassVar[np.ufunc]

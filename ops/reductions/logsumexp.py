@@ -17,12 +17,12 @@ __all__ = ["logsumexp"]
 
 
 def detached_max(x: Variable, axis: Axes) -> Variable:
-    """The greatest elements, with their axes kept and no gradient. With none, it is `-inf`."""
+    """The maximum, with its axes kept and no gradient. That of no elements is `-inf`."""
     return stop_gradient(reduce_with(Supremum, x, axis, keepdims=True))
 
 
 def stable_shift(x: Variable, axis: Axes) -> Variable:
-    """The peak where it is finite, and otherwise 0."""
+    """The shift that keeps `exp` from overflowing: the maximum if it is finite, otherwise 0."""
     peak = detached_max(x, axis)
     return where(isfinite(peak), peak, 0)
 

@@ -1,4 +1,4 @@
-"""Reductions that are written in others. Those of float16 are worked out in float32."""
+"""Variance, median, norms and counts. Those of float16 are worked out in float32."""
 
 import math
 from dataclasses import dataclass

@@ -87,7 +87,7 @@ def _broadcast_heads(q: Variable, k: Variable, v: Variable) -> Variables:
 
 
 def _repeat_kv_heads(x: Variable, heads: Size, name: str) -> Variable:
-    """`x` with each of its heads repeated for a group of neighbouring query heads."""
+    """Grouped-query attention: repeat each head of `x` for its group of query heads."""
     *batch, own, steps, width = x.shape
     if own in (1, heads) or heads == 1:
         return x

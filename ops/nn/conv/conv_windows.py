@@ -1,4 +1,4 @@
-"""Sliding windows: where they lie, and the views of them that a convolution multiplies.
+"""im2col: where the windows of a convolution lie, and the view that reads them as patches.
 
 Images here are `(batch, *spatial, channels)`. Their patches are `(batch, *positions, *kernel,
 channels)`, and exist only as index arithmetic inside the kernel that reads them.
@@ -110,7 +110,7 @@ class Window(NamedTuple):
         return self._slide(image, self.positions, transposed=False)
 
     def spread(self, outputs: Variable) -> Variable:
-        """For each pixel and tap, the output whose window puts that tap there, or 0."""
+        """The transposed view: for each pixel and tap, the output that read it there, or 0."""
         return self._slide(outputs, self.pixels, transposed=True)
 
     @property

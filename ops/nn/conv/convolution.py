@@ -66,7 +66,7 @@ class _ConvolutionBase(Op):
         return dtypes[0]
 
     def _grouping(self, channels: Size, w: Shape) -> tuple[Size, Shape]:
-        """The number of groups, and the weights' shape as the forms take it."""
+        """The number of groups, and the weights' shape as `ConvAlgorithm` takes it."""
         config, rank, groups = self.config, self.config.rank(), self.config.groups
         if not (self.depthwise and len(w) == rank + 1):
             require_rank(w, rank + 2, "the weights")
@@ -89,7 +89,7 @@ class _ConvolutionBase(Op):
         return groups, w
 
     def _channels(self, groups: Size, w: Shape) -> tuple[Size, Size]:
-        """The channels of the input and of the output, for weights as the forms take them."""
+        """The channels of the input and of the output, for weights shaped by `_grouping`."""
         return (w[-1], w[-2] * groups) if self._transposed else (w[-2] * groups, w[-1])
 
     @property
@@ -107,7 +107,7 @@ class _ConvolutionBase(Op):
         return config.shape_in_format((batch, *config.output_of(window), channels))
 
     def _algorithm(self, x: Variable, w: Variable) -> tuple[ConvAlgorithm, Variable, Variable]:
-        """The three forms, with `x` and `w` in the layouts that they take."""
+        """The algorithm to use, with `x` and `w` in the layouts that it takes."""
         x = self.config.channels_last(x)
         groups, shape = self._grouping(x.shape[-1], w.shape)
         algorithm = choose_algorithm(self.config.place(x.shape[1:-1], shape[:-2]), groups, shape)

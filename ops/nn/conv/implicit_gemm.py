@@ -1,4 +1,4 @@
-"""The arithmetic of a convolution, with channels last.
+"""The algorithms of convolution, with channels last: implicit GEMM, and depthwise sums.
 
 A convolution is linear in its image and in its weights, so it has three forms: the output, the
 image's gradient and the weights' gradient. The gradients of each are the other two. A transposed

@@ -1,4 +1,4 @@
-"""Takes the stride out of a transposed convolution.
+"""Polyphase decomposition: a strided transposed convolution as several with stride 1.
 
 With stride `s`, padded pixel `q * s + r` is reached only by the taps `j * s + r`, from position
 `q - j`. So each phase `r` is a transposed convolution with stride 1 and a kernel `s` times shorter,

@@ -87,7 +87,7 @@ class Band(Config):
         return (row * self.row_pitch + self.high) // self.column_pitch
 
     def follow(self, row: Any, tap: Any) -> tuple[Any, Any, list[Any]]:
-        """A tap's column, the same pair's tap there, and what must be at least 0 for it to exist.
+        """For a row's tap: its column, its tap in that column, and bounds that must be >= 0.
 
         The arguments are indices or NumPy arrays. Margins that no tap can break are left out.
         """

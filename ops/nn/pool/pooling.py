@@ -103,7 +103,7 @@ class ExtremePool(_Pool):
         return [self._in_format(extremes, x)]
 
     def winners(self, x: Variable, y: Variable) -> Variable:
-        """Where each element of the output `y` lies in its image, as a row-major int32 position."""
+        """The argmax or argmin of each window: a row-major int32 position in its image."""
         pixels = self._pixels(x.shape)
         bands, nowhere = self.config.bands(pixels), (1 << 31) - 1
         axes = tap_axes(bands)
