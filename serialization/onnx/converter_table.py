@@ -4,7 +4,8 @@
   `Value`, or one of the aliases below for numbers that must be known at import. An input that an
   older opset gave as an attribute is found there, under the same name.
 - Keyword parameters are the op's attributes, in snake case and with the standard's defaults, or
-  one of `graph`, `version` (of the op) and `outputs` (how many the node has).
+  one of `graph`, `op_type`, `version` (of the op) and `outputs` (how many the node has).
+  `**attributes` takes the rest, for a helper that names them.
 
 An input or an attribute that the signature does not name is refused, unless it has its default.
 So a later opset cannot add a meaning that is silently ignored.

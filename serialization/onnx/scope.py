@@ -145,8 +145,8 @@ class Scope:
         call = Origin(schema.name, schema.since_version, inputs, defaults | own)
 
         def convert(graph: Graph, values: Values) -> list[Value | None]:
-            context = {"graph": graph, "version": call.version, "outputs": count}
-            return converter(values, call.attributes, changed, context)
+            context = {"op_type": call.op, "version": call.version, "outputs": count}
+            return converter(values, call.attributes, changed, context | {"graph": graph})
 
         known = fold(self.model.graph, call, converter, convert)
         weights = frozenset().union(*(value.weights for value in inputs if value is not None))

@@ -68,6 +68,7 @@ class Value:
         weights: the weights that `known` follows from. They may yet be trained, so the graph
             computes such a value too.
         name: the name that its constant gets.
+        computed: its variable, if the graph has one already.
     """
 
     def __init__(self, graph: Graph, dtype: DType, shape: Shape) -> None:
@@ -76,13 +77,13 @@ class Value:
         self.weights: frozenset[Weight] = frozenset()
         self.origin: Origin | None = None
         self.name: str | None = None
-        self._variable: Variable | None = None
+        self.computed: Variable | None = None
 
     @staticmethod
     def of(variable: Variable, dtype: DType | None = None) -> Value:
         """The value that `variable` computes. A `dtype` is narrower than the variable's."""
         value = Value(variable.graph, variable.dtype if dtype is None else dtype, variable.shape)
-        value._variable = variable
+        value.computed = variable
         return value
 
     @staticmethod
@@ -109,11 +110,6 @@ class Value:
         """Whether it is known as plain numbers, which no training can change."""
         return self.known is not None and not self.is_symbolic and not self.weights
 
-    @property
-    def computed(self) -> Variable | None:
-        """The variable, if the graph has one already."""
-        return self._variable
-
     def variable(self) -> Variable:
         """The value in the graph."""
         require_supported(self.dtype)
@@ -121,8 +117,8 @@ class Value:
 
     def widened(self) -> Variable:
         """The value in the graph, in a wider dtype if the graph cannot hold its own."""
-        if self._variable is not None:
-            return self._variable
+        if self.computed is not None:
+            return self.computed
         assert self.known is not None
         known, dtype = self.known, holding_dtype(self.dtype)
         # Literals belong to the subgraph being built, so they are made again each time.
@@ -132,9 +128,9 @@ class Value:
         if known.size == 1 and self.name is None:
             return self.graph.literal(known.astype(dtype).item(), dtype, self.shape)
         name = None if self.name in self.graph else self.name
-        self._variable = self.graph.constant(known.astype(dtype, copy=False), dtype, name=name)
-        on_failure(lambda: setattr(self, "_variable", None))
-        return self._variable
+        self.computed = self.graph.constant(known.astype(dtype, copy=False), dtype, name=name)
+        on_failure(lambda: setattr(self, "computed", None))
+        return self.computed
 
     def fix(self) -> None:
         """Mark the weights that this value was computed from as not trainable."""

@@ -45,17 +45,26 @@ def _pairs(pads: PerAxis, rank: int) -> tuple[tuple[int, int], ...]:
 
 
 def _window(
-    x: Variable, kernel: Shape, strides: PerAxis, dilations: PerAxis, pads: PerAxis, auto_pad: str
+    x: Variable,
+    kernel: Shape = (),
+    *,
+    auto_pad: str,
+    ceil_mode: int = 0,
+    dilations: PerAxis = None,
+    kernel_shape: PerAxis = None,
+    pads: PerAxis = None,
+    strides: PerAxis = None,
 ) -> dict[str, Any]:
-    """The settings that the convolutions and the pools share."""
-    rank = x.ndim - 2
+    """The attributes that convolutions and pools share, as the settings of `nn`'s functions."""
+    rank, kernel = x.ndim - 2, tuple(kernel_shape or kernel)
     stride, dilation = _per_axis(strides, rank), _per_axis(dilations, rank)
     modes = {"NOTSET": _pairs(pads, rank), "VALID": "valid", "SAME_UPPER": "same"}
     if auto_pad == "SAME_LOWER":
         upper = place_window(x.shape[2:], kernel, stride, dilation, "same").pads
         modes[auto_pad] = tuple((require_number(b), require_number(a)) for a, b in upper)
     settings = {"stride": stride, "dilation": dilation, "padding": option(modes, auto_pad)}
-    return {"kernel": tuple(map(require_number, kernel)), **settings}
+    overhang = {"ceil_mode": True} if ceil_mode and auto_pad == "NOTSET" else {}
+    return {"kernel": tuple(map(require_number, kernel)), **settings, **overhang}
 
 
 def _filters(w: Variable) -> Variable:
@@ -65,18 +74,9 @@ def _filters(w: Variable) -> Variable:
 
 @converts("Conv")
 def convolution(
-    x: Variable,
-    w: Variable,
-    b: Variable | None,
-    *,
-    auto_pad: str,
-    dilations: PerAxis,
-    group: int,
-    kernel_shape: PerAxis,
-    pads: PerAxis,
-    strides: PerAxis,
+    x: Variable, w: Variable, b: Variable | None, *, group: int, **attributes: Any
 ) -> Variable:
-    window = _window(x, tuple(kernel_shape or w.shape[2:]), strides, dilations, pads, auto_pad)
+    window = _window(x, w.shape[2:], **attributes)
     return _for_rank("conv", x)(x, _filters(w), b, groups=group, **window)
 
 
@@ -87,17 +87,15 @@ def transposed_convolution(
     b: Variable | None,
     *,
     auto_pad: str,
-    dilations: PerAxis,
     group: int,
-    kernel_shape: PerAxis,
     output_padding: PerAxis,
     output_shape: PerAxis,
     pads: PerAxis,
-    strides: PerAxis,
+    **attributes: Any,
 ) -> Variable:
     """Padding that our op cannot express is done afterwards, by cropping or padding its result."""
     rank = x.ndim - 2
-    window = _window(x, tuple(kernel_shape or w.shape[2:]), strides, dilations, None, "VALID")
+    window = _window(x, w.shape[2:], auto_pad="VALID", **attributes)
     extra, stride = _per_axis(output_padding, rank, 0), window["stride"]
     wanted = output_shape[-rank:] if output_shape else None
     if option({"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": 1}, auto_pad) and not wanted:
@@ -113,10 +111,9 @@ def transposed_convolution(
         half = dims.maximum(total, 0) // 2
         before = half if auto_pad == "SAME_UPPER" else dims.maximum(total, 0) - half
         cuts[axis] = (before, total - before)
-    widths = [-before for before, _ in cuts] + [
-        n - cut[1] for n, cut in zip(extra, cuts, strict=True)
-    ]
-    y = pad(y, widths, None, range(2, x.ndim), mode="constant")
+    befores = [-before for before, _ in cuts]
+    afters = [n - after for n, (_, after) in zip(extra, cuts, strict=True)]
+    y = pad(y, befores + afters, None, range(2, x.ndim), mode="constant")
     return y if b is None else y + ops.reshape(b, (-1, *[1] * rank))
 
 
@@ -144,19 +141,10 @@ def columns_to_image(
 
 @converts("MaxPool")
 def max_pool(
-    x: Variable,
-    *,
-    auto_pad: str,
-    ceil_mode: int = 0,
-    dilations: PerAxis,
-    kernel_shape: Sequence[int],
-    pads: PerAxis,
-    storage_order: int = 0,
-    strides: PerAxis,
-    outputs: int,
+    x: Variable, *, storage_order: int = 0, outputs: int, **attributes: Any
 ) -> list[Variable]:
-    window = _window(x, tuple(kernel_shape), strides, dilations, pads, auto_pad)
-    y = _for_rank("max_pool", x)(x, ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET", **window)
+    window = _window(x, **attributes)
+    y = _for_rank("max_pool", x)(x, **window)
     if outputs == 1:
         return [y]
     assert y.node is not None and isinstance(y.node.op, MaxPool)
@@ -187,53 +175,28 @@ def max_unpool(
 
 
 @converts("AveragePool")
-def average_pool(
-    x: Variable,
-    *,
-    auto_pad: str,
-    ceil_mode: int = 0,
-    count_include_pad: int,
-    dilations: PerAxis,
-    kernel_shape: Sequence[int],
-    pads: PerAxis,
-    strides: PerAxis,
-) -> Variable:
-    window = _window(x, tuple(kernel_shape), strides, dilations, pads, auto_pad)
-    window["ceil_mode"] = bool(ceil_mode) and auto_pad == "NOTSET"
+def average_pool(x: Variable, *, count_include_pad: int, **attributes: Any) -> Variable:
+    window = _window(x, **attributes)
     # An overhang is not counted, as in PyTorch, which has no dilated form to settle that case.
-    if window["ceil_mode"] and count_include_pad and max(window["dilation"]) > 1:
+    if window.get("ceil_mode") and count_include_pad and max(window["dilation"]) > 1:
         raise UnsupportedError("runtimes disagree on how a dilated window counts its overhang")
     return _for_rank("avg_pool", x)(x, count_include_pad=bool(count_include_pad), **window)
 
 
 @converts("LpPool")
-def lp_pool(
-    x: Variable,
-    *,
-    auto_pad: str,
-    ceil_mode: int = 0,
-    dilations: PerAxis,
-    kernel_shape: Sequence[int],
-    p: int,
-    pads: PerAxis,
-    strides: PerAxis,
-) -> Variable:
-    settings = _window(x, tuple(kernel_shape), strides, dilations, pads, auto_pad)
+def lp_pool(x: Variable, *, p: int, **attributes: Any) -> Variable:
+    settings = _window(x, **attributes)
     kernel, stride, dilation = settings["kernel"], settings["stride"], settings["dilation"]
-    overhangs = bool(ceil_mode) and auto_pad == "NOTSET"
+    overhangs = settings.get("ceil_mode", False)
     window = place_window(x.shape[2:], kernel, stride, dilation, settings["padding"], overhangs)
     patches = window.patches(ops.moveaxis(cast(x, accumulator(x.dtype)), 1, -1))
     return cast(ops.moveaxis(lp_norm(patches, p, window.tap_axes, False), -1, 1), x.dtype)
 
 
-@converts("GlobalAveragePool")
-def global_average_pool(x: Variable) -> Variable:
-    return ops.mean(x, range(2, x.ndim), keepdims=True)
-
-
-@converts("GlobalMaxPool")
-def global_max_pool(x: Variable) -> Variable:
-    return ops.max(x, range(2, x.ndim), keepdims=True)
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(x: Variable, *, op_type: str) -> Variable:
+    function = ops.max if op_type == "GlobalMaxPool" else ops.mean
+    return function(x, range(2, x.ndim), keepdims=True)
 
 
 @converts("GlobalLpPool")

@@ -34,10 +34,10 @@ def constant(
     value_int: int | None,
     value_ints: Sequence[int] | None,
 ) -> Value:
-    forms = [(value, None), (sparse_value, None), (value_float, float32), (value_floats, float32)]
-    given = [
-        form for form in [*forms, (value_int, int64), (value_ints, int64)] if form[0] is not None
-    ]
+    forms: list[tuple[Any, DType | None]] = [(value, None), (sparse_value, None)]
+    forms += [(value_float, float32), (value_floats, float32)]
+    forms += [(value_int, int64), (value_ints, int64)]
+    given = [form for form in forms if form[0] is not None]
     if len(given) != 1:
         raise FormatError(f"it must have one value, got {len(given)}")
     return Value.on_host(graph, *given[0])
@@ -96,34 +96,16 @@ def one_hot(
 # A `seed` names a generator that the standard leaves open, so the graph's own seed decides.
 
 
-@converts("RandomUniform", "RandomUniformLike", folds=False)
-def random_uniform(
-    like: Value | None,
-    *,
-    graph: Graph,
-    shape: Any,
-    dtype: int,
-    low: float,
-    high: float,
-    seed: float,
+@converts("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", folds=False)
+def random_tensor(
+    like: Value | None, *, graph: Graph, shape: Any, dtype: int, seed: float, **given: float
 ) -> Variable:
+    """The other attributes are `low` and `high`, or else a normal's `mean` and `scale`."""
     kind = _dtype(dtype, like.dtype if like else float32)
-    return random.uniform(like.shape if like else shape, low, high, dtype=kind, graph=graph)
-
-
-@converts("RandomNormal", "RandomNormalLike", folds=False)
-def random_normal(
-    like: Value | None,
-    *,
-    graph: Graph,
-    shape: Any,
-    dtype: int,
-    mean: float,
-    scale: float,
-    seed: float,
-) -> Variable:
-    kind = _dtype(dtype, like.dtype if like else float32)
-    return random.normal(like.shape if like else shape, mean, scale, dtype=kind, graph=graph)
+    shape = like.shape if like else shape
+    if "low" in given:
+        return random.uniform(shape, given["low"], given["high"], dtype=kind, graph=graph)
+    return random.normal(shape, given["mean"], given["scale"], dtype=kind, graph=graph)
 
 
 @converts("Bernoulli", folds=False)

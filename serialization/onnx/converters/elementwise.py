@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sdgraph import ops
-from sdgraph.base.dtypes import DTYPES, promote
+from sdgraph.base.dtypes import DTYPES, float16, promote
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.ops import nn
@@ -45,15 +45,11 @@ _FUNCTIONS: dict[str, Callable[..., Variable]] = {
 }
 
 
-def _enter(name: str, function: Callable[..., Variable]) -> None:
-    @converts(name)
-    def apply(*inputs: Variable) -> Variable:
-        result = function(*inputs)
-        return cast(result, inputs[0].dtype) if result.dtype.kind == "f" else result
-
-
-for _name, _function in _FUNCTIONS.items():
-    _enter(_name, _function)
+@converts(*_FUNCTIONS)
+def function_of_inputs(*inputs: Variable, op_type: str) -> Variable:
+    """An op without attributes. A float result has the dtype of the first input."""
+    result = _FUNCTIONS[op_type](*inputs)
+    return cast(result, inputs[0].dtype) if result.dtype.kind == "f" else result
 
 
 @converts("Where", moves=slice(1, 3))
@@ -88,9 +84,8 @@ def power(x: Variable, y: Value) -> Variable:
 
 @converts("BitShift")
 def bit_shift(x: Variable, y: Variable, *, direction: str) -> Variable:
-    return option({"LEFT": ops.bitwise_left_shift, "RIGHT": ops.bitwise_right_shift}, direction)(
-        x, y
-    )
+    shift = option({"LEFT": ops.bitwise_left_shift, "RIGHT": ops.bitwise_right_shift}, direction)
+    return shift(x, y)
 
 
 @converts("IsInf")
@@ -111,18 +106,15 @@ def cast_to(x: Value, *, to: int, saturate: int, round_mode: str) -> Variable | 
 
 @converts("Clip")
 def clip(x: Variable, min: Variable | None = None, max: Variable | None = None) -> Variable:
-    return x if min is None and max is None else ops.clip(x, *_bounds(x, min, max))
+    if min is None and max is None:
+        return x
+    return ops.clip(x, _clip_bound(min, x), _clip_bound(max, x))
 
 
-def _bounds(x: Variable, *bounds: Any) -> list[Any]:
-    """A clip's bounds, made infinite where they overflow float16, as old opsets' defaults do."""
-    beyond = x.dtype.itemsize == 2
-    return [
-        math.copysign(math.inf, bound)
-        if isinstance(bound, float) and beyond and abs(bound) > 65504
-        else bound
-        for bound in bounds
-    ]
+def _clip_bound(bound: Any, x: Variable) -> Any:
+    """The bound, made infinite if it overflows a float16 `x`, as old opsets' defaults do."""
+    overflows = x.dtype == float16 and isinstance(bound, float) and abs(bound) > 65504
+    return math.copysign(math.inf, bound) if overflows else bound
 
 
 @converts("Gelu")
@@ -130,19 +122,10 @@ def gelu(x: Variable, *, approximate: str) -> Variable:
     return nn.gelu(x, approximate=approximate)  # type: ignore[arg-type]
 
 
-@converts("LeakyRelu")
-def leaky_relu(x: Variable, *, alpha: float) -> Variable:
-    return nn.leaky_relu(x, alpha)
-
-
-@converts("Elu")
-def elu(x: Variable, *, alpha: float) -> Variable:
-    return nn.elu(x, alpha)
-
-
-@converts("Celu")
-def celu(x: Variable, *, alpha: float) -> Variable:
-    return nn.celu(x, alpha)
+@converts("Celu", "Elu", "LeakyRelu")
+def activation_with_alpha(x: Variable, *, alpha: float, op_type: str) -> Variable:
+    functions = {"Celu": nn.celu, "Elu": nn.elu, "LeakyRelu": nn.leaky_relu}
+    return functions[op_type](x, alpha)
 
 
 @converts("Selu")

@@ -69,13 +69,10 @@ def _scatter(x: Variable, key: Any, updates: Variable, reduction: str) -> Variab
 def scatter_nd(
     x: Variable, indices: Variable, updates: Variable, *, reduction: str = "none"
 ) -> Variable:
+    if key := _coordinates(x, indices):
+        return _scatter(x, tuple(key), updates, reduction)
     whole = ops.zeros(indices.shape[:-1], "int32", graph=x.graph)  # for tuples of no coordinates
-    key = _coordinates(x, indices)
-    return (
-        _scatter(x, tuple(key), updates, reduction)
-        if key
-        else _scatter(x[None], whole, updates, reduction)[0]
-    )
+    return _scatter(x[None], whole, updates, reduction)[0]
 
 
 @converts("Scatter", "ScatterElements")

@@ -1,5 +1,6 @@
 """Ops that rearrange elements by positions that are known at import."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,13 @@ from sdgraph.base.dims import Dim, Size
 from sdgraph.base.errors import FormatError
 from sdgraph.base.shapes import as_axes, as_axis, broadcast_shapes, size_of
 from sdgraph.graph.variable import Variable
+from sdgraph.ops import nn
 from sdgraph.ops.layout.slicing import slice_axis
 from sdgraph.serialization.onnx.converter_table import FIRST, Ints, SizeList, converts, option
 from sdgraph.serialization.onnx.values import UNBOUNDED, Value, require_number
 
 _PAD_MODES: dict[str, Any] = {mode: mode for mode in ("edge", "reflect", "wrap")}
+_BLOCK_ORDERS: dict[str, Any] = {order: order for order in ("DCR", "CRD")}
 
 
 @converts("Identity", "OptionalGetElement", folds=False)
@@ -51,31 +54,12 @@ def transpose(x: Variable, *, perm: Sequence[int] | None) -> Variable:
     return x.T if perm is None else ops.permute_dims(x, perm)
 
 
-@converts("DepthToSpace")
-def depth_to_space(x: Variable, *, blocksize: int, mode: str = "DCR") -> Variable:
-    """The mode orders a channel's index: the place in the block first (DCR), or last (CRD)."""
-    batch, channels, height, width = x.shape
-    block, depth = (blocksize, blocksize), channels // blocksize**2
-    split, order = option(
-        {
-            "DCR": ((*block, depth), (0, 3, 4, 1, 5, 2)),
-            "CRD": ((depth, *block), (0, 1, 4, 2, 5, 3)),
-        },
-        mode,
-    )
-    blocks = ops.permute_dims(ops.reshape(x, (batch, *split, height, width)), order)
-    return ops.reshape(blocks, (batch, depth, height * blocksize, width * blocksize))
-
-
-@converts("SpaceToDepth")
-def space_to_depth(x: Variable, *, blocksize: int, mode: str = "DCR") -> Variable:
-    batch, depth, height, width = x.shape
-    rows, columns = height // blocksize, width // blocksize
-    order = option({"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}, mode)
-    blocks = ops.reshape(x, (batch, depth, rows, blocksize, columns, blocksize))
-    return ops.reshape(
-        ops.permute_dims(blocks, order), (batch, depth * blocksize**2, rows, columns)
-    )
+@converts("DepthToSpace", "SpaceToDepth")
+def shuffle_blocks(x: Variable, *, blocksize: int, mode: str = "DCR", op_type: str) -> Variable:
+    """Our functions take their images with channels last."""
+    function = nn.depth_to_space if op_type == "DepthToSpace" else nn.space_to_depth
+    y = function(ops.moveaxis(x, 1, -1), blocksize, option(_BLOCK_ORDERS, mode))
+    return ops.moveaxis(y, -1, 1)
 
 
 @converts("Expand", moves=FIRST)
@@ -111,12 +95,8 @@ def split(
 def split_axis(x: Variable, axis: int, sizes: Sequence[Size]) -> list[Variable]:
     """The parts of `x` that have these sizes, which must make up the whole axis."""
     whole = ops.reshape(x, (*x.shape[:axis], sum(sizes), *x.shape[axis + 1 :]))
-    parts: list[Variable] = []
-    start: Size = 0
-    for size in sizes:
-        parts.append(slice_axis(whole, axis, start, size))
-        start += size
-    return parts
+    starts = itertools.accumulate(sizes, initial=0)
+    return [slice_axis(whole, axis, *part) for part in zip(starts, sizes, strict=False)]
 
 
 @converts("Slice", moves=FIRST)

@@ -3,24 +3,29 @@
 from sdgraph import ops
 from sdgraph.base.dtypes import accumulator
 from sdgraph.base.errors import UnsupportedError
-from sdgraph.base.shapes import as_axis
+from sdgraph.base.shapes import as_axis, size_of
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.ops import nn
 from sdgraph.serialization.onnx.converter_table import converts
-from sdgraph.serialization.onnx.converters.reductions import lp_norm, over_rows
+from sdgraph.serialization.onnx.converters.reductions import lp_norm
 from sdgraph.serialization.onnx.file_reader import element_dtype
 from sdgraph.serialization.onnx.values import Value, require_supported
 
 
-@converts("Softmax")
-def softmax(x: Variable, *, axis: int, version: int) -> Variable:
-    return over_rows(nn.softmax, x, axis, version)
+def _hardmax(x: Variable, axis: int) -> Variable:
+    return ops.one_hot(ops.argmax(x, axis), x.shape[axis], axis=axis, dtype=x.dtype)
 
 
-@converts("LogSoftmax")
-def log_softmax(x: Variable, *, axis: int, version: int) -> Variable:
-    return over_rows(nn.log_softmax, x, axis, version)
+@converts("Softmax", "LogSoftmax", "Hardmax")
+def softmax(x: Variable, *, axis: int, op_type: str, version: int) -> Variable:
+    """Before opset 13, `axis` means all the axes from there on, flattened into one."""
+    function = {"Softmax": nn.softmax, "LogSoftmax": nn.log_softmax, "Hardmax": _hardmax}[op_type]
+    axis = as_axis(axis, x.ndim)
+    if version >= 13 or axis == x.ndim - 1:
+        return function(x, axis)
+    rows = ops.reshape(x, (*x.shape[:axis], size_of(x.shape[axis:])))
+    return ops.reshape(function(rows, axis), x.shape)
 
 
 # Statistics are taken in at least float32, whatever a `stash_type` asks for.

@@ -56,58 +56,29 @@ def lp_norm(x: Variable, p: int, axes: Axes, keepdims: bool = True) -> Variable:
     return ops.vector_norm(_wide(x), ord=p, axis=axes, keepdims=keepdims)
 
 
-def _enter(name: str, function: Callable[..., Variable]) -> None:
-    @converts(name)
-    def reduce(
-        x: Variable, axes: Ints | None, *, keepdims: int, noop_with_empty_axes: int = 0
-    ) -> Variable:
-        chosen = as_axes(axes or (() if noop_with_empty_axes else None), x.ndim)
-        return cast(function(x, chosen, keepdims=bool(keepdims)), x.dtype)
+@converts(*_REDUCTIONS)
+def reduce(
+    x: Variable, axes: Ints | None, *, keepdims: int, noop_with_empty_axes: int = 0, op_type: str
+) -> Variable:
+    chosen = as_axes(axes or (() if noop_with_empty_axes else None), x.ndim)
+    return cast(_REDUCTIONS[op_type](x, chosen, keepdims=bool(keepdims)), x.dtype)
 
 
-for _name, _function in _REDUCTIONS.items():
-    _enter(_name, _function)
+@converts("ArgMax", "ArgMin")
+def arg_reduce(
+    x: Variable, *, axis: int, keepdims: int, select_last_index: int = 0, op_type: str
+) -> Variable:
+    function = ops.argmax if op_type == "ArgMax" else ops.argmin
+    ordered = ops.flip(x, axis=axis) if select_last_index else x
+    found = function(ordered, axis, keepdims=bool(keepdims))
+    return cast(x.shape[axis] - 1 - found if select_last_index else found, int64)
 
 
-def _enter_search(name: str, function: Callable[..., Variable]) -> None:
-    @converts(name)
-    def search(x: Variable, *, axis: int, keepdims: int, select_last_index: int = 0) -> Variable:
-        found = function(
-            ops.flip(x, axis=axis) if select_last_index else x, axis, keepdims=bool(keepdims)
-        )
-        return cast(x.shape[axis] - 1 - found if select_last_index else found, int64)
-
-
-_enter_search("ArgMax", ops.argmax)
-_enter_search("ArgMin", ops.argmin)
-
-
-@converts("Hardmax")
-def hardmax(x: Variable, *, axis: int, version: int) -> Variable:
-    def first_greatest(rows: Variable, axis: int) -> Variable:
-        return ops.one_hot(ops.argmax(rows, axis), rows.shape[axis], axis=axis, dtype=x.dtype)
-
-    return over_rows(first_greatest, x, axis, version)
-
-
-def over_rows(function: Callable[..., Variable], x: Variable, axis: int, version: int) -> Variable:
-    """`function` along `axis`. Before opset 13, that means all the axes from there on, as one."""
+@converts("CumProd", "CumSum")
+def cumulative(x: Variable, axis: Int, *, exclusive: int, reverse: int, op_type: str) -> Variable:
+    function = ops.cumulative_sum if op_type == "CumSum" else ops.cumulative_prod
     axis = as_axis(axis, x.ndim)
-    if version >= 13 or axis == x.ndim - 1:
-        return function(x, axis)
-    rows = ops.reshape(x, (*x.shape[:axis], size_of(x.shape[axis:])))
-    return ops.reshape(function(rows, axis), x.shape)
-
-
-def _enter_running(name: str, function: Callable[..., Variable]) -> None:
-    @converts(name)
-    def running(x: Variable, axis: Int, *, exclusive: int, reverse: int) -> Variable:
-        axis = as_axis(axis, x.ndim)
-        ordered = ops.flip(x, axis=axis) if reverse else x
-        totals = function(ordered, axis=axis, include_initial=bool(exclusive))
-        totals = slice_axis(totals, axis, 0, x.shape[axis]) if exclusive else totals
-        return ops.flip(totals, axis=axis) if reverse else totals
-
-
-_enter_running("CumProd", ops.cumulative_prod)
-_enter_running("CumSum", ops.cumulative_sum)
+    ordered = ops.flip(x, axis=axis) if reverse else x
+    totals = function(ordered, axis=axis, include_initial=bool(exclusive))
+    totals = slice_axis(totals, axis, 0, x.shape[axis]) if exclusive else totals
+    return ops.flip(totals, axis=axis) if reverse else totals
