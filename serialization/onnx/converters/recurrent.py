@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from sdgraph import ops
 from sdgraph.base.errors import FormatError
@@ -37,6 +36,7 @@ class _Cell:
     Attributes:
         weights: `(hidden, gates * hidden)`, for the state.
         bias: what is added to the state's product.
+        peepholes: an LSTM's, for all directions.
     """
 
     direction: int
@@ -44,12 +44,14 @@ class _Cell:
     bias: Variable | None
     activations: Sequence[Activation]
     clip: float | None
+    linear_before_reset: int
+    input_forget: int
+    peepholes: Variable | None
 
     def gate(self, which: int, x: Variable) -> Variable:
         """One of the activations, of its clipped input."""
-        return self.activations[which](
-            x if self.clip is None else ops.clip(x, -self.clip, self.clip)
-        )
+        clipped = x if self.clip is None else ops.clip(x, -self.clip, self.clip)
+        return self.activations[which](clipped)
 
     def recur(self, h: Variable, first: int, count: int) -> Variable:
         """`h @ weights + bias` for `count` gates, starting at the gate `first`."""
@@ -71,16 +73,52 @@ def _activations(names: Sequence[str], *given: Sequence[float] | None) -> Iterat
         yield lambda x, function=function, taken=taken: function(x, *taken)  # type: ignore[misc]
 
 
-def _layer(
-    step: Callable[[_Cell, Variable, States], States],
-    default_activations: list[str],
+def _rnn_step(cell: _Cell, from_input: Variable, states: States) -> States:
+    return (cell.gate(0, from_input + cell.recur(states[0], 0, 1)),)
+
+
+def _gru_step(cell: _Cell, from_input: Variable, states: States) -> States:
+    (old,), inputs, count = states, _gates(from_input, 3), 3 if cell.linear_before_reset else 2
+    recurrent = _gates(cell.recur(old, 0, count), count)
+    update, reset = (cell.gate(0, inputs[n] + recurrent[n]) for n in (0, 1))
+    memory = reset * recurrent[2] if cell.linear_before_reset else cell.recur(reset * old, 2, 1)
+    return ((1 - update) * cell.gate(1, inputs[2] + memory) + update * old,)
+
+
+def _lstm_step(cell: _Cell, from_input: Variable, states: States) -> States:
+    gates = _gates(from_input + cell.recur(states[0], 0, 4), 4)  # input, output, forget, cell
+
+    def peephole_gate(n: int, memory: Variable) -> Variable:
+        if cell.peepholes is None:
+            return cell.gate(0, gates[n])
+        return cell.gate(0, gates[n] + cell.peepholes[cell.direction].reshape(3, -1)[n] * memory)
+
+    input_gate = peephole_gate(0, states[1])
+    forget_gate = 1 - input_gate if cell.input_forget else peephole_gate(2, states[1])
+    memory = forget_gate * states[1] + input_gate * cell.gate(1, gates[3])
+    return peephole_gate(1, memory) * cell.activations[2](memory), memory
+
+
+#: Each op's step, and its default activations.
+_LAYERS = {
+    "RNN": (_rnn_step, ["tanh"]),
+    "GRU": (_gru_step, ["sigmoid", "tanh"]),
+    "LSTM": (_lstm_step, ["sigmoid", "tanh", "tanh"]),
+}
+
+
+@converts(*_LAYERS, folds=False)
+def recurrent_layer(
     x: Variable,
     w: Variable,
     r: Variable,
     b: Variable | None,
     lengths: Variable | None,
-    initial: Sequence[Variable | None],
+    h: Variable | None,
+    c: Variable | None,
+    peepholes: Variable | None,
     *,
+    op_type: str,
     direction: str,
     layout: int = 0,
     hidden_size: int | None = None,
@@ -88,8 +126,12 @@ def _layer(
     activations: Sequence[str] | None = None,
     activation_alpha: Sequence[float] | None = None,
     activation_beta: Sequence[float] | None = None,
+    linear_before_reset: int = 0,
+    input_forget: int = 0,
 ) -> list[Variable]:
     """The outputs at every step, and each last state. A sequence's padding changes no state."""
+    step, default_activations = _LAYERS[op_type]
+    initial = [h, c] if op_type == "LSTM" else [h]
     reverses = option(
         {"forward": [False], "reverse": [True], "bidirectional": [False, True]}, direction
     )
@@ -104,7 +146,8 @@ def _layer(
 
     def run(n: int) -> tuple[Variable, ...]:
         input_bias, state_bias = (None, None) if b is None else ops.reshape(b[n], (2, w.shape[1]))
-        cell = _Cell(n, r[n].T, state_bias, functions[n * count :], clip)
+        own = functions[n * count :]
+        cell = _Cell(n, r[n].T, state_bias, own, clip, linear_before_reset, input_forget, peepholes)
 
         def body(states: States, now: States) -> tuple[States, Variable]:
             new = step(cell, now[0], states)
@@ -123,71 +166,3 @@ def _layer(
     outputs, *states = zip(*map(run, range(len(reverses))), strict=True)
     y = ops.stack(outputs, axis=1)
     return [ops.moveaxis(y, 2, 0) if layout else y, *(ops.stack(s, axis=layout) for s in states)]
-
-
-@converts("RNN", folds=False)
-def rnn(
-    x: Variable,
-    w: Variable,
-    r: Variable,
-    b: Variable | None,
-    lengths: Variable | None,
-    h: Variable | None,
-    **attributes: Any,
-) -> list[Variable]:
-    def step(cell: _Cell, from_input: Variable, states: States) -> States:
-        return (cell.gate(0, from_input + cell.recur(states[0], 0, 1)),)
-
-    return _layer(step, ["tanh"], x, w, r, b, lengths, [h], **attributes)
-
-
-@converts("GRU", folds=False)
-def gru(
-    x: Variable,
-    w: Variable,
-    r: Variable,
-    b: Variable | None,
-    lengths: Variable | None,
-    h: Variable | None,
-    *,
-    linear_before_reset: int,
-    **attributes: Any,
-) -> list[Variable]:
-    def step(cell: _Cell, from_input: Variable, states: States) -> States:
-        (old,), inputs, count = states, _gates(from_input, 3), 3 if linear_before_reset else 2
-        recurrent = _gates(cell.recur(old, 0, count), count)
-        update, reset = (cell.gate(0, inputs[n] + recurrent[n]) for n in (0, 1))
-        memory = reset * recurrent[2] if linear_before_reset else cell.recur(reset * old, 2, 1)
-        return ((1 - update) * cell.gate(1, inputs[2] + memory) + update * old,)
-
-    return _layer(step, ["sigmoid", "tanh"], x, w, r, b, lengths, [h], **attributes)
-
-
-@converts("LSTM", folds=False)
-def lstm(
-    x: Variable,
-    w: Variable,
-    r: Variable,
-    b: Variable | None,
-    lengths: Variable | None,
-    h: Variable | None,
-    c: Variable | None,
-    peepholes: Variable | None,
-    *,
-    input_forget: int,
-    **attributes: Any,
-) -> list[Variable]:
-    def step(cell: _Cell, from_input: Variable, states: States) -> States:
-        gates = _gates(from_input + cell.recur(states[0], 0, 4), 4)  # input, output, forget, cell
-
-        def peephole_gate(n: int, memory: Variable) -> Variable:
-            if peepholes is None:
-                return cell.gate(0, gates[n])
-            return cell.gate(0, gates[n] + peepholes[cell.direction].reshape(3, -1)[n] * memory)
-
-        admitted = peephole_gate(0, states[1])
-        kept = 1 - admitted if input_forget else peephole_gate(2, states[1])
-        memory = kept * states[1] + admitted * cell.gate(1, gates[3])
-        return peephole_gate(1, memory) * cell.activations[2](memory), memory
-
-    return _layer(step, ["sigmoid", "tanh", "tanh"], x, w, r, b, lengths, [h, c], **attributes)
