@@ -1,8 +1,8 @@
 """The table of converters. A converter is a function whose signature says what it needs.
 
 - Positional parameters are the op's inputs, read as their annotations say: a `Variable`, a raw
-  `Value`, or one of the aliases below for numbers that must be known at import. An input that an
-  older opset gave as an attribute is found there, under the same name.
+  `Value` or `ValueList`, or one of the aliases below for numbers that must be known at import. An
+  input that an older opset gave as an attribute is found there, under the same name.
 - Keyword parameters are the op's attributes, in snake case and with the standard's defaults, or
   one of `graph`, `op_type`, `version` (of the op) and `outputs` (how many the node has).
   `**attributes` takes the rest, for a helper that names them.
@@ -22,7 +22,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 from sdgraph.base.dims import Size
 from sdgraph.base.errors import UnsupportedError
 from sdgraph.graph.variable import Variable
-from sdgraph.serialization.onnx.values import NotKnownError, Value
+from sdgraph.serialization.onnx.values import NotKnownError, Value, ValueList
 
 Int: TypeAlias = Annotated[int, Value.number]
 Ints: TypeAlias = Annotated[Sequence[int], Value.numbers]
@@ -122,7 +122,7 @@ def _read(parameter: inspect.Parameter, value: Value | None) -> Any:
     annotation = parameter.annotation
     if type(None) in typing.get_args(annotation):
         annotation = typing.get_args(annotation)[0]
-    if value is None or annotation is Value:
+    if value is None or annotation in (Value, ValueList):
         return value
     try:
         return value.variable() if annotation is Variable else annotation.__metadata__[0](value)

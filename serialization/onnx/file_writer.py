@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, TensorProto, helper, numpy_helper
 
 from sdgraph.base.dtypes import Array
 from sdgraph.base.shapes import Shape
@@ -26,44 +27,34 @@ _ALIGNMENT = 1 << 16
 
 def write_model(writer: Writer, weights: Mapping[str, Array], path: Path) -> None:
     """Write the model, and any external data. Neither is replaced until both are written."""
-    model, opsets = ModelProto(), [helper.make_opsetid("", OPSET)]
-    model.producer_name = "sdgraph"
-    model.ir_version = helper.find_min_ir_version_for(opsets)
-    model.opset_import.extend(opsets)
     writer.main.prune(set())
-    _Namer({*weights, *_given_names(writer.main)}).fill(model.graph, writer.main)
+    graph = _Namer({*weights, *_given_names(writer.main)}).fill(GraphProto(), writer.main)
+    opsets = [helper.make_opsetid("", OPSET)]
+    model = helper.make_model_gen_version(graph, producer_name="sdgraph", opset_imports=opsets)
     needed = sum(x.nbytes + len(name.encode()) + _ENTRY_BYTES for name, x in weights.items())
-    with replacing(path) as temporary:
-        if model.ByteSize() + needed <= MAX_PROTOBUF_BYTES:
-            for name, array in weights.items():
-                _add_weight(model, name, array).raw_data = _bytes(array).tobytes()
-            temporary.write_bytes(model.SerializeToString())
-            return
-        location = f"{path.name}.data"
-        with replacing(path.with_name(location)) as data, data.open("wb") as file:
-            for name, array in weights.items():
-                _store(_add_weight(model, name, array), array, file, location)
-            temporary.write_bytes(model.SerializeToString())
+    location, file = f"{path.name}.data", None
+    with replacing(path) as temporary, ExitStack() as stack:
+        if model.ByteSize() + needed > MAX_PROTOBUF_BYTES:
+            data_path = stack.enter_context(replacing(path.with_name(location)))
+            file = stack.enter_context(data_path.open("wb"))
+        for name, array in weights.items():
+            kind = element_type(array.dtype)
+            tensor = model.graph.initializer.add(name=name, data_type=kind, dims=array.shape)
+            data = np.ravel(array.astype(array.dtype.newbyteorder("<"), copy=False)).view(np.uint8)
+            if file is None or data.size <= _SMALL_BYTES:
+                tensor.raw_data = data.tobytes()
+            else:
+                _write_external(tensor, data, file, location)
+        temporary.write_bytes(model.SerializeToString())
 
 
-def _add_weight(model: ModelProto, name: str, array: Array) -> TensorProto:
-    kind = element_type(array.dtype)
-    return model.graph.initializer.add(name=name, data_type=kind, dims=array.shape)
-
-
-def _bytes(array: Array) -> Array:
-    return np.ravel(array.astype(array.dtype.newbyteorder("<"), copy=False)).view(np.uint8)
-
-
-def _store(tensor: TensorProto, array: Array, file: BinaryIO, location: str) -> None:
-    if array.nbytes <= _SMALL_BYTES:
-        tensor.raw_data = _bytes(array).tobytes()
-        return
+def _write_external(tensor: TensorProto, data: Array, file: BinaryIO, location: str) -> None:
+    """Append a weight's bytes to the external data file, and point `tensor` at them."""
     file.write(bytes(-file.tell() % _ALIGNMENT))
     tensor.data_location = TensorProto.EXTERNAL
-    for key, value in (("location", location), ("offset", file.tell()), ("length", array.nbytes)):
+    for key, value in (("location", location), ("offset", file.tell()), ("length", data.size)):
         tensor.external_data.add(key=key, value=str(value))
-    file.write(_bytes(array).data)
+    file.write(data.data)
 
 
 def _given_names(body: Body) -> Iterator[str]:

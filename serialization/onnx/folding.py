@@ -112,13 +112,10 @@ def _as_size(element: Any) -> Size:
     return element if isinstance(element, Dim) else int(element)
 
 
-def _is_unbounded(size: Size) -> bool:
-    return isinstance(size, int) and size >= UNBOUNDED
-
-
 def _minimum(a: Size, b: Size) -> Size:
-    if isinstance(a, Dim) != isinstance(b, Dim) and (_is_unbounded(a) or _is_unbounded(b)):
-        return b if _is_unbounded(a) else a
+    for size, limit in ((a, b), (b, a)):
+        if isinstance(size, Dim) and isinstance(limit, int) and limit >= UNBOUNDED:
+            return size
     return dims.minimum(a, b)
 
 

@@ -34,14 +34,6 @@ def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {domain_of(entry.domain): entry.version for entry in imports}
 
 
-def require_known_opset(opsets: Opsets) -> None:
-    """Refuse a model whose ops may mean something that we do not know."""
-    if (version := opsets.get("", 0)) > (newest := onnx.defs.onnx_opset_version()):
-        raise UnsupportedError(
-            f"the model has opset {version}, and the onnx package knows up to {newest}; upgrade it"
-        )
-
-
 def find_schema(node: NodeProto, opsets: Opsets) -> OpSchema | None:
     """The node's op, as it is in these opsets; or None if they do not have it."""
     domain = domain_of(node.domain)

@@ -4,19 +4,13 @@ from collections import Counter
 from collections.abc import Iterable
 
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto
+from onnx.defs import onnx_opset_version
 
 from sdgraph.base.errors import FormatError, UnsupportedError
 from sdgraph.serialization.limits import MAX_NODES
+from sdgraph.serialization.onnx import schemas
 from sdgraph.serialization.onnx.file_reader import as_text
-from sdgraph.serialization.onnx.schemas import (
-    Opsets,
-    domain_of,
-    find_converter,
-    find_schema,
-    has_body,
-    read_opsets,
-    require_known_opset,
-)
+from sdgraph.serialization.onnx.schemas import Opsets, domain_of, read_opsets
 
 #: The most subgraphs and functions inside one another.
 MAX_DEPTH = 32
@@ -60,7 +54,11 @@ def survey(model: ModelProto) -> None:
         return total
 
     def count(nodes: Iterable[NodeProto], opsets: Opsets, depth: int) -> int:
-        require_known_opset(opsets)
+        if (version := opsets.get("", 0)) > (newest := onnx_opset_version()):
+            raise UnsupportedError(
+                f"the model has opset {version}, and the onnx package knows up to {newest}; "
+                "upgrade it"
+            )
         require_within_limits(0, depth)
         total = 0
         for node in nodes:
@@ -84,5 +82,5 @@ def survey(model: ModelProto) -> None:
 
 
 def _is_supported(node: NodeProto, opsets: Opsets) -> bool:
-    schema = find_schema(node, opsets)
-    return schema is not None and (find_converter(schema) is not None or has_body(schema))
+    schema = schemas.find_schema(node, opsets)
+    return schema is not None and bool(schemas.find_converter(schema) or schemas.has_body(schema))

@@ -11,11 +11,6 @@ from sdgraph.serialization.onnx.converters.layout import split_axis
 from sdgraph.serialization.onnx.values import MAX_KNOWN_SIZE, Value, ValueList, require_number
 
 
-def _items(sequence: Value) -> list[Value]:
-    assert isinstance(sequence, ValueList)
-    return list(sequence.items)
-
-
 @converts("SequenceEmpty", folds=False)
 def empty(*, graph: Graph, dtype: int) -> Value:
     return ValueList(graph, [])
@@ -27,18 +22,18 @@ def construct(*items: Value, graph: Graph) -> Value:
 
 
 @converts("SequenceLength", folds=False)
-def length(sequence: Value) -> Value:
-    return Value.on_host(sequence.graph, len(_items(sequence)), int64)
+def length(sequence: ValueList) -> Value:
+    return Value.on_host(sequence.graph, len(sequence.items), int64)
 
 
 @converts("SequenceAt", folds=False)
-def item_at(sequence: Value, position: Int) -> Value:
-    return _items(sequence)[position]
+def item_at(sequence: ValueList, position: Int) -> Value:
+    return sequence.items[position]
 
 
 @converts("SequenceInsert", folds=False)
-def insert(sequence: Value, item: Value, position: Int | None) -> Value:
-    items = _items(sequence)
+def insert(sequence: ValueList, item: Value, position: Int | None) -> Value:
+    items = list(sequence.items)
     if position is not None and abs(position) > len(items):
         raise FormatError(f"the position {position} is outside a sequence of {len(items)}")
     items.insert(len(items) if position is None else position, item)
@@ -46,8 +41,8 @@ def insert(sequence: Value, item: Value, position: Int | None) -> Value:
 
 
 @converts("SequenceErase", folds=False)
-def erase(sequence: Value, position: Int = -1) -> Value:
-    items = _items(sequence)
+def erase(sequence: ValueList, position: Int = -1) -> Value:
+    items = list(sequence.items)
     del items[position]
     return ValueList(sequence.graph, items)
 
@@ -70,8 +65,8 @@ def split(x: Variable, split: Value | None, *, axis: int, keepdims: int) -> Valu
 
 
 @converts("ConcatFromSequence", folds=False)
-def concat(sequence: Value, *, axis: int, new_axis: int) -> Variable:
-    parts = [item.variable() for item in _items(sequence)]
+def concat(sequence: ValueList, *, axis: int, new_axis: int) -> Variable:
+    parts = [item.variable() for item in sequence.items]
     return ops.stack(parts, axis=axis) if new_axis else ops.concat(parts, axis=axis)
 
 

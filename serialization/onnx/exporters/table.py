@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from sdgraph.base.shapes import Shape
 from sdgraph.compiler.program import Program
 from sdgraph.graph.op import OPS, Op, Variables
-from sdgraph.graph.variable import Node, Variable
+from sdgraph.graph.variable import Variable
 from sdgraph.serialization.onnx.graph_writer import Tensor, Writer
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -83,12 +83,9 @@ def write_program(
     """Export the nodes of a lowered program, and give the tensor of each of its variables."""
     tensors = dict(leaves)
     for node in program.nodes:
-        tensors.update(_write_node(writer, node, [tensors[x] for x in node.inputs]))
+        call = Call(node.op, node.inputs, node.outputs, writer)
+        results = EXPORTERS[type(node.op)].function(call, *(tensors[x] for x in node.inputs))
+        results = [results] if isinstance(results, Tensor) else results
+        for y, result in zip(node.outputs, results, strict=True):
+            tensors[y] = result.cast(y.dtype)
     return tensors
-
-
-def _write_node(writer: Writer, node: Node, inputs: Sequence[Tensor]) -> dict[Variable, Tensor]:
-    call = Call(node.op, node.inputs, node.outputs, writer)
-    results = EXPORTERS[type(node.op)].function(call, *inputs)
-    results = [results] if isinstance(results, Tensor) else results
-    return {y: result.cast(y.dtype) for y, result in zip(node.outputs, results, strict=True)}
