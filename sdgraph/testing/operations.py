@@ -10,16 +10,16 @@ from numpy.typing import ArrayLike
 from sdgraph.base.dtypes import Array, float16, float64, to_array
 from sdgraph.base.errors import ConfigError, Error, UnsupportedError
 from sdgraph.base.shapes import evaluate_shape
-from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import Op, Variables
-from sdgraph.graph.tape import recording
 from sdgraph.runtime.devices import Device, as_device
-from sdgraph.runtime.executor import Executor, run
+from sdgraph.runtime.executor import Executor
 from sdgraph.testing.differences import typical_size
 from sdgraph.testing.gradients import check_gradients
 from sdgraph.testing.probes import (
+    build_on_placeholders,
     failing_as_assertion,
     program_for,
+    reference_values,
     run_over_garbage,
     runs_as_shaders,
 )
@@ -51,32 +51,20 @@ def check_op(
         raise ConfigError(f"check_op takes an instance of an op, as in MyOp(), got {op!r}")
     if not op.defines("reference") and not op.defines("expand"):
         raise UnsupportedError(f"check_op needs {op.name} to have a reference to compare it with")
-    device, data, graph = as_device(device), [to_array(array) for array in arrays], Graph()
-    inputs = [graph.placeholder(f"input{n}", x.shape, x.dtype) for n, x in enumerate(data)]
-    feeds = dict(zip(inputs, data, strict=True))
-
-    def reference(values: Sequence[Array]) -> list[Array]:
-        if not op.defines("reference"):
-            return list(run(outputs, dict(zip(inputs, values, strict=True)), device="numpy"))
-        with np.errstate(all="ignore"):
-            results = op.reference(*(value.copy() for value in values))
-        if not isinstance(results, list | tuple):
-            raise AssertionError(f"the reference of {op.name} must return a list of arrays")
-        return [np.asarray(result) for result in results]
-
+    device, data = as_device(device), [to_array(array) for array in arrays]
     with failing_as_assertion(f"{op.name} fails on these inputs"):
         _check_config(op)
-        with recording(graph):
-            outputs = op.apply(*inputs)
+        outputs, feeds = build_on_placeholders(op.apply, data)
+        inputs = list(feeds)
         data = [x.astype(y.dtype) for x, y in zip(data, _promoted(inputs, outputs), strict=True)]
-        expected = reference(data)
+        expected = reference_values(op, data)
         _check_types(op, outputs, expected)
         _check_symbolic_shapes(op, data, expected)
         target = device if runs_as_shaders(program_for(outputs)) else Device("numpy")
         executor = Executor(outputs, device=target)
         results = [run_over_garbage(executor, feeds, byte) for byte in (0, 255)]
 
-    nearby = _nearby_results(reference, data) if atol is None else []
+    nearby = _nearby_results(op, data) if atol is None else []
     for n, (wanted, first, second) in enumerate(zip(expected, *results, strict=True)):
         relative = rtol if rtol is not None else 4e-3 if first.dtype == float16 else 1e-4
         absolute = (
@@ -122,17 +110,13 @@ def _check_types(op: Op, outputs: Variables, expected: Sequence[Array]) -> None:
 
 def _check_symbolic_shapes(op: Op, data: Sequence[Array], expected: Sequence[Array]) -> None:
     """An op may refuse symbolic sizes, but not get them wrong, as a test by `==` can."""
-    graph, sizes = Graph(), {f"n{size}": size for x in data for size in x.shape}
-    inputs = [
-        graph.placeholder(f"input{n}", [1 if s == 1 else f"n{s}" for s in x.shape], x.dtype)
-        for n, x in enumerate(data)
-    ]
+    sizes = {f"n{size}": size for x in data for size in x.shape}
+    shapes = [[1 if size == 1 else f"n{size}" for size in x.shape] for x in data]
     try:
-        with recording(graph):
-            inferred = [y.shape for y in op.apply(*inputs)]
+        outputs, inputs = build_on_placeholders(op.apply, data, shapes)
     except (Error, TypeError, ValueError, AssertionError):
         return
-    found = [array.shape for array in expected]
+    inferred, found = [y.shape for y in outputs], [array.shape for array in expected]
     if [evaluate_shape(shape, sizes) for shape in inferred] != found:
         raise AssertionError(
             f"for inputs of shapes {[x.shape for x in inputs]}, the inferred shapes of {op.name} "
@@ -140,7 +124,7 @@ def _check_symbolic_shapes(op: Op, data: Sequence[Array], expected: Sequence[Arr
         )
 
 
-def _nearby_results(reference: Any, data: Sequence[Array]) -> list[list[Array]]:
+def _nearby_results(op: Op, data: Sequence[Array]) -> list[list[Array]]:
     """The reference's results with each float input moved by one rounding, a few times over."""
     rng = np.random.default_rng(0)
 
@@ -150,7 +134,7 @@ def _nearby_results(reference: Any, data: Sequence[Array]) -> list[list[Array]]:
         return np.asarray(np.nextafter(x, (x * rng.choice([0, 2], x.shape)).astype(x.dtype)))
 
     with np.errstate(all="ignore"):
-        return [reference([moved(x) for x in data]) for _ in range(4)]
+        return [reference_values(op, [moved(x) for x in data]) for _ in range(4)]
 
 
 def _allowance(

@@ -12,8 +12,9 @@ from sdgraph.base.errors import Error
 from sdgraph.compiler.pipeline import lower
 from sdgraph.compiler.planner import Planner
 from sdgraph.compiler.program import Program, Repeat
-from sdgraph.graph.op import Variables
-from sdgraph.graph.tape import mode_of
+from sdgraph.graph.graph import Graph
+from sdgraph.graph.op import Op, Variables
+from sdgraph.graph.tape import mode_of, recording
 from sdgraph.graph.transform import transform
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.graph.walk import needed_nodes
@@ -21,7 +22,7 @@ from sdgraph.runtime.devices import Device
 from sdgraph.runtime.execution.feeds import Feeds, Signature
 from sdgraph.runtime.execution.numpy_evaluator import evaluate
 from sdgraph.runtime.execution.runners import GpuRunner, NumpyRunner
-from sdgraph.runtime.executor import Executor
+from sdgraph.runtime.executor import Executor, run
 
 
 @contextmanager
@@ -31,6 +32,30 @@ def failing_as_assertion(what: str) -> Iterator[None]:
         yield
     except Error as error:
         raise AssertionError(f"{what}: {error}") from error
+
+
+def build_on_placeholders(
+    build: Callable[..., Any], arrays: Sequence[Array], shapes: Sequence[Any] | None = None
+) -> tuple[Any, dict[Variable, Array]]:
+    """Call `build` with a placeholder for each array, in a new graph. Also return the feeds."""
+    graph = Graph()
+    feeds = {
+        graph.placeholder(f"input{n}", shapes[n] if shapes else x.shape, x.dtype): x
+        for n, x in enumerate(arrays)
+    }
+    with recording(graph):
+        return build(*feeds), feeds
+
+
+def reference_values(op: Op, arrays: Sequence[Array]) -> list[Array]:
+    """What the op's reference gives, or if it has none, its expansion on NumPy."""
+    if not op.defines("reference"):
+        return list(run(*build_on_placeholders(op.apply, arrays), device="numpy"))
+    with np.errstate(all="ignore"):
+        results = op.reference(*(array.copy() for array in arrays))
+    if not isinstance(results, list | tuple):
+        raise AssertionError(f"the reference of {op.name} must return a list of arrays")
+    return [np.asarray(result) for result in results]
 
 
 def program_for(outputs: Variables) -> Program:

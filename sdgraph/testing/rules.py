@@ -1,19 +1,17 @@
 """Checks an op's optional rules, for tangents and for batches, against the op itself."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import Array, float16, float64
-from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import Gradients, Op, Variables
-from sdgraph.graph.tape import recording
 from sdgraph.graph.variable import Variable
 from sdgraph.runtime.devices import Device
 from sdgraph.runtime.executor import run
 from sdgraph.testing.differences import typical_size
-from sdgraph.testing.probes import failing_as_assertion
+from sdgraph.testing.probes import build_on_placeholders, failing_as_assertion, reference_values
 
 _ROWS, _STEP = 3, 1e-6
 
@@ -43,11 +41,9 @@ def _check_tangents(op: Op, data: Sequence[Array], device: Device) -> None:
             np.asarray(x + step * t.astype(float64)) if varies else x
             for x, t, varies in zip(data, tangents, floats, strict=True)
         ]
-        if op.defines("reference"):
-            return [np.asarray(y, float64) for y in op.reference(*values)]
-        return [y.astype(float64) for y in _run(lambda xs: op.apply(*xs), values, Device("numpy"))]
+        return [y.astype(float64) for y in reference_values(op, values)]
 
-    def forward(xs: Variables) -> Variables:
+    def forward(*xs: Variable) -> Variables:
         outputs = op.apply(*xs[:count])
         found = _one_each(op, "tangent_rule", op.tangent_rule(xs[:count], outputs, xs[count:]))
         zeros = [y.graph.literal(0, y.dtype, y.shape) for y in outputs]
@@ -61,11 +57,11 @@ def _check_batch(op: Op, data: Sequence[Array], batched: list[bool], device: Dev
     """Compares it with the op on each row. The rows have the same numbers in other orders."""
     pairs = list(zip(data, batched, strict=True))
     rows = [[np.roll(x, n * many) for x, many in pairs] for n in range(_ROWS)]
-    results = [_run(lambda xs: op.apply(*xs), row, device) for row in rows]
+    results = [_run(op.apply, row, device) for row in rows]
     arrays = [np.stack([row[n] for row in rows]) if b else x for n, (x, b) in enumerate(pairs)]
     shapes = [("batch", *x.shape) if many else x.shape for x, many in pairs]
 
-    def together(xs: Variables) -> Gradients:
+    def together(*xs: Variable) -> Gradients:
         return _one_each(op, "batch_rule", op.batch_rule(xs, batched))
 
     expected = [np.stack(each) for each in zip(*results, strict=True)]
@@ -80,20 +76,11 @@ def _one_each(op: Op, rule: str, results: Gradients) -> Gradients:
 
 
 def _run(
-    build: Callable[[Variables], Gradients],
-    arrays: Sequence[Array],
-    device: Device,
-    shapes: Sequence[Sequence[Size | str]] | None = None,
-) -> list[Array]:
+    build: Callable[..., Gradients], arrays: Sequence[Array], device: Device, shapes: Any = None
+) -> Sequence[Array]:
     """The values of what `build` makes from a placeholder for each array."""
-    graph = Graph()
-    feeds = {
-        graph.placeholder(f"input{n}", shapes[n] if shapes else x.shape, x.dtype): x
-        for n, x in enumerate(arrays)
-    }
-    with recording(graph):
-        outputs = [y for y in build(list(feeds)) if y is not None]
-    return list(run(outputs, feeds, device=device))
+    outputs, feeds = build_on_placeholders(build, arrays, shapes)
+    return run([y for y in outputs if y is not None], feeds, device=device)
 
 
 def _compare(what: str, found: Sequence[Array], expected: Sequence[Array]) -> None:
