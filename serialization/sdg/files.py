@@ -31,7 +31,7 @@ def save(graph: Graph, path: PathLike) -> None:
 
     If it fails or is killed, an earlier file at `path` stays whole.
     """
-    _write(graph, path, None, {})
+    save_checkpoint(graph, path, None, {})
 
 
 def load(path: PathLike) -> Graph:
@@ -45,14 +45,29 @@ def load(path: PathLike) -> Graph:
 def save_checkpoint(
     graph: Graph,
     path: PathLike,
-    extra: Callable[[], dict[str, Any]],
+    extra: Callable[[], dict[str, Any]] | None,
     states: Mapping[str, Variable],
 ) -> None:
     """`save`, with trainers' `states` by name, and with the strict JSON data that `extra` gives.
 
     That is called within the snapshot, so it can describe the very step whose values are saved.
     """
-    _write(graph, path, extra, states)
+    require_graph(graph)
+    warn_of_suffix(as_path(path), ".sdg")
+    with snapshot(graph):
+        content, tensors = encode_graph(graph, states)
+        content |= {"extra": extra()} if extra else {}
+    add_checksums(content, tensors)
+    if problem := excess(content):
+        raise LimitError(f"cannot save the graph: {problem}")
+    try:
+        text = json.dumps(content, separators=(",", ":"), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"cannot save the graph: not all of it is strict JSON: {error}") from None
+    if roles := axis_roles.of_graph(graph):  # after the content, where older readers pass over it
+        text += ',"axis_roles":' + json.dumps(roles, separators=(",", ":"))
+    version = 2 if any("format" in leaf for leaf in content["leaves"]) else 1
+    write_tensors(path, tensors, {_KEY: _seal(text, version)})
 
 
 def load_checkpoint(path: PathLike) -> tuple[Graph, dict[str, Any] | None, dict[str, Variable]]:
@@ -78,30 +93,6 @@ def require_graph(graph: object) -> None:
     """Raise `GraphError` unless a call's first argument is a graph."""
     if not isinstance(graph, Graph):
         raise GraphError(f"the first argument must be an sd.Graph, got {graph!r:.80}")
-
-
-def _write(
-    graph: Graph,
-    path: PathLike,
-    extra: Callable[[], dict[str, Any]] | None,
-    states: Mapping[str, Variable],
-) -> None:
-    require_graph(graph)
-    warn_of_suffix(as_path(path), ".sdg")
-    with snapshot(graph):
-        content, tensors = encode_graph(graph, states)
-        content |= {"extra": extra()} if extra else {}
-    add_checksums(content, tensors)
-    if problem := excess(content):
-        raise LimitError(f"cannot save the graph: {problem}")
-    try:
-        text = json.dumps(content, separators=(",", ":"), allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"cannot save the graph: not all of it is strict JSON: {error}") from None
-    if roles := axis_roles.of_graph(graph):  # after the content, where older readers pass over it
-        text += ',"axis_roles":' + json.dumps(roles, separators=(",", ":"))
-    version = 2 if any("format" in leaf for leaf in content["leaves"]) else 1
-    write_tensors(path, tensors, {_KEY: _seal(text, version)})
 
 
 def _document(tensors: TensorFile) -> dict[str, Any]:

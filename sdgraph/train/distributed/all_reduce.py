@@ -1,6 +1,7 @@
 """Averages gradients over ranks. They travel in a few flat buckets, one all-reduce for each."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 from sdgraph import ops
 from sdgraph.base.dtypes import Array, accumulator, promote
@@ -39,17 +40,14 @@ class Exchange:
         share = 1 / self.weight
         self.gradients = {x: total * share for x, total in zip(gradients, sums, strict=True)}
 
-    def _send(self, terms: Sequence[Variable]) -> Iterator[Variable]:
-        """Add a bucket of the terms, and yield their sums as views of its state."""
+    def _send(self, terms: Sequence[Variable]) -> list[Variable]:
+        """Add a bucket of the terms, and return their sums as views of its state."""
         bucket = ops.concat([ops.reshape(term, (term.size,)) for term in terms])
         state = bucket.graph.state(f"exchange/{len(self.incoming)}", bucket.shape, bucket.dtype)
         self.outgoing.append(bucket)
         self.incoming.append(state)
-        start = 0
-        for term in terms:
-            (end,) = static((start + term.size,))
-            yield ops.reshape(state[start:end], term.shape)
-            start = end
+        sums = ops.split(state, list(itertools.accumulate(term.size for term in terms[:-1])))
+        return [ops.reshape(total, term.shape) for total, term in zip(sums, terms, strict=True)]
 
     def add_up(self, buckets: Sequence[Array]) -> None:
         """Fill the incoming states, given the values of this rank's outgoing buckets."""

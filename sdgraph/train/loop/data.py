@@ -51,14 +51,11 @@ class Order:
         self._inputs = [
             None if key is None else next(iter(by_placeholder(graph, {key: None}))) for key in keys
         ]
+        self._names = [None if x is None else x.name for x in self._inputs]
         fed = [x for x in self._inputs if x is not None]
         self._fed = set(fed)
         if len(self._fed) < len(fed):
             raise ConfigError(f"inputs must name each placeholder only once, got {self._names}")
-
-    @property
-    def _names(self) -> list[str | None]:
-        return [None if x is None else x.name for x in self._inputs]
 
     def feeds(self, batch: Any) -> Feeds:
         """The feeds in a dict, a tuple or a list. If there is one input, an array is its feed."""
@@ -80,9 +77,8 @@ class Order:
         return {x: data for x, data in zip(self._inputs, batch, strict=False) if x is not None}
 
     def _is_fed(self, key: object) -> bool:
-        return (
-            self._graph[key] if isinstance(key, str) and key in self._graph else key
-        ) in self._fed
+        variable = self._graph[key] if isinstance(key, str) and key in self._graph else key
+        return variable in self._fed
 
     def _is_table(self, batch: Any) -> bool:
         """Whether it is a frame with a column for the input, and so serves as a dict."""

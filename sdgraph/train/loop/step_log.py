@@ -25,13 +25,14 @@ from sdgraph.train.step.stepper import Stepper
 _MAX_RUNS, _MAX_BYTES = 64, 1 << 28
 
 
-@dataclass(eq=False)
+@dataclass
 class Pending:
-    """A batch that has been submitted, with its results on the device or the host."""
+    """A batch that has been submitted. Its `sums` are filled in once its results are read back."""
 
     rows: int
     end: int
     results: list[Any]
+    sums: Sums = field(default_factory=dict)
 
 
 class Backlog:
@@ -80,7 +81,6 @@ class StepLog:
         self.history, self.place = History(), Place()
         self.stepper, self._ranks, self._backlog = stepper, ranks, Backlog()
         self._measures: Measures | None = None
-        self._values: dict[Pending, StepValues] = {}
         self._failure: Error | None = None
         self._lock = stepper.workspace.graph._lock
         follow(stepper.workspace.graph, self)
@@ -93,11 +93,10 @@ class StepLog:
                 self._measures = measures
             with Uninterrupted():
                 results = self.stepper.step(batch.feeds, batch.rows, measures, fetch=False)
-                values = StepValues(self, measures)
-                self._values[self._backlog.add(batch, results)] = values
+                run = self._backlog.add(batch, results)
             if self._backlog.full or self._ranks.size > 1:
                 self.settle()
-        return values
+        return StepValues(self, measures, run)
 
     def settle(self) -> None:
         """`catch_up`, and raise the error of a failed check. Only the training thread calls it."""
@@ -125,10 +124,9 @@ class StepLog:
 
     def _record(self, refused: int) -> None:
         assert self._measures is not None
-        runs, values, self._values = self._backlog.read(refused), self._values, {}
-        for run in runs:
-            values[run].sums = self._ranks.combine(self._measures.sums(run.results, run.rows))
-            add_sums(self.place.sums, values[run].sums)
+        for run in self._backlog.read(refused):
+            run.sums = self._ranks.combine(self._measures.sums(run.results, run.rows))
+            add_sums(self.place.sums, run.sums)
             self.place.position = run.end
 
     def finish_epoch(self, values: Mapping[str, float]) -> None:
@@ -141,14 +139,13 @@ class StepLog:
 class StepValues(Mapping[str, float]):
     """The loss and the metrics of one step. Reading one waits for the device."""
 
-    def __init__(self, log: StepLog, measures: Measures) -> None:
-        self._log, self._measures = log, measures
-        self.sums: Sums = {}
+    def __init__(self, log: StepLog, measures: Measures, run: Pending) -> None:
+        self._log, self._measures, self._run = log, measures, run
 
     def __getitem__(self, name: str) -> float:
-        if not self.sums:
+        if not self._run.sums:
             self._log.settle()
-        return self._measures.values({name: self.sums[name]})[name]
+        return self._measures.values({name: self._run.sums[name]})[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._measures.names)
