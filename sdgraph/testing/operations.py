@@ -13,9 +13,7 @@ from sdgraph.base.shapes import evaluate_shape
 from sdgraph.graph.op import Op, Variables
 from sdgraph.runtime.devices import Device, as_device
 from sdgraph.runtime.executor import Executor
-from sdgraph.testing.differences import typical_size
-from sdgraph.testing.gradients import check_gradients
-from sdgraph.testing.probes import (
+from sdgraph.testing.evaluation import (
     build_on_placeholders,
     failing_as_assertion,
     program_for,
@@ -23,6 +21,8 @@ from sdgraph.testing.probes import (
     run_over_garbage,
     runs_as_shaders,
 )
+from sdgraph.testing.finite_differences import typical_size
+from sdgraph.testing.gradients import check_gradients
 from sdgraph.testing.rules import check_rules
 
 

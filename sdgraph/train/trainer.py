@@ -35,7 +35,7 @@ from sdgraph.train.loop.data import (
     as_source,
     require_count,
 )
-from sdgraph.train.loop.fitting import Fitting
+from sdgraph.train.loop.fit_loop import Fitting
 from sdgraph.train.loop.history import History
 from sdgraph.train.loop.listeners import Listener, as_listeners
 from sdgraph.train.loop.metric_sums import Measures, Metrics, require_metric

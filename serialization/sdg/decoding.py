@@ -22,7 +22,7 @@ from sdgraph.ops.random_bits import COUNTER, RANK
 from sdgraph.serialization.limits import UnsupportedFileError, require_axes
 from sdgraph.serialization.safetensors_file import TensorFile
 from sdgraph.serialization.sdg.encoding import checksum
-from sdgraph.serialization.sdg.private import take_out
+from sdgraph.serialization.sdg.trainer_state import take_out
 
 _REQUIRED: Any = object()
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}

@@ -17,7 +17,7 @@ from sdgraph.graph.subgraph import Subgraph
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.serialization.limits import require_axes
 from sdgraph.serialization.safetensors_file import is_tensor_name
-from sdgraph.serialization.sdg.private import beside_graph
+from sdgraph.serialization.sdg.trainer_state import beside_graph
 
 
 def checksum(array: LazyArray) -> str:
