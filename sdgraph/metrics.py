@@ -190,7 +190,7 @@ def _ratio(part: Variable, whole: Variable) -> Variable:
     return ops.where(whole > 0, part / whole, 0)
 
 
-def _retrieval(
+def _f_score(
     operands: tuple[Operand, Operand],
     recall_weight: float,
     average: Average | None,
@@ -242,7 +242,7 @@ def precision(
             label. Otherwise it is `"macro"`, the mean over the classes that occur or are
             predicted. `"weighted"` weighs them by their labels, and `"micro"` pools them.
     """
-    return _retrieval((scores, labels), 0.0, average, threshold, ignore_index)
+    return _f_score((scores, labels), 0.0, average, threshold, ignore_index)
 
 
 @builder
@@ -255,7 +255,7 @@ def recall(
     ignore_index: int | None = None,
 ) -> Variable:
     """The share of a class's labels that are predicted. The arguments are those of `precision`."""
-    return _retrieval((scores, labels), 1.0, average, threshold, ignore_index)
+    return _f_score((scores, labels), 1.0, average, threshold, ignore_index)
 
 
 @builder
@@ -268,4 +268,4 @@ def f1(
     ignore_index: int | None = None,
 ) -> Variable:
     """The harmonic mean of a class's precision and recall. The arguments are `precision`'s."""
-    return _retrieval((scores, labels), 0.5, average, threshold, ignore_index)
+    return _f_score((scores, labels), 0.5, average, threshold, ignore_index)

@@ -83,12 +83,12 @@ class Optimizer(NamedConfig):
     lr: Rate = 1e-3
 
     #: The fields that must be at least 0, and those that must also be below 1.
-    _magnitudes: ClassVar[tuple[str, ...]] = ()
+    _not_negative: ClassVar[tuple[str, ...]] = ()
     _fractions: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_not_negative(self, "lr", *self._magnitudes)
+        require_not_negative(self, "lr", *self._not_negative)
         for name in self._fractions:
             value = getattr(self, name)
             values = value if isinstance(value, tuple) else (value,)
@@ -101,11 +101,11 @@ class Optimizer(NamedConfig):
         raise NotImplementedError(f"{type(self).__name__} must define update")
 
 
-def _decayed(gradient: Variable, parameter: Variable, weight_decay: float) -> Variable:
+def _l2_penalised(gradient: Variable, parameter: Variable, weight_decay: float) -> Variable:
     return gradient + weight_decay * parameter if weight_decay else gradient
 
 
-def _shrunk(parameter: Variable, clock: Clock, weight_decay: float) -> Variable:
+def _decayed(parameter: Variable, clock: Clock, weight_decay: float) -> Variable:
     return parameter - clock.rate * (weight_decay * parameter) if weight_decay else parameter
 
 
@@ -119,7 +119,7 @@ class SGD(Optimizer):
     weight_decay: float = 0.0
     nesterov: bool = False
 
-    _magnitudes = ("momentum", "dampening", "weight_decay")
+    _not_negative = ("momentum", "dampening", "weight_decay")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -129,7 +129,7 @@ class SGD(Optimizer):
     def update(
         self, parameter: Variable, gradient: Variable, slots: Slots, clock: Clock
     ) -> Variable:
-        gradient = _decayed(gradient, parameter, self.weight_decay)
+        gradient = _l2_penalised(gradient, parameter, self.weight_decay)
         if not self.momentum:
             return parameter - clock.rate * gradient
         push = gradient
@@ -150,13 +150,13 @@ class Adam(Optimizer):
     weight_decay: float = 0.0
     amsgrad: bool = False
 
-    _magnitudes = ("eps", "weight_decay")
+    _not_negative = ("eps", "weight_decay")
     _fractions = ("betas",)
 
     def update(
         self, parameter: Variable, gradient: Variable, slots: Slots, clock: Clock
     ) -> Variable:
-        gradient = _decayed(gradient, parameter, self.weight_decay)
+        gradient = _l2_penalised(gradient, parameter, self.weight_decay)
         return parameter - self._change(gradient, slots, clock)
 
     def _change(self, gradient: Variable, slots: Slots, clock: Clock) -> Variable:
@@ -165,8 +165,8 @@ class Adam(Optimizer):
         if self.amsgrad:
             slots["peak"] = square = ops.maximum(slots["peak"], square)
         size = clock.rate / clock.correction(self.betas[0])
-        spread = ops.sqrt(square) * ops.rsqrt(clock.correction(self.betas[1]))
-        return size * mean / (spread + self.eps)
+        deviation = ops.sqrt(square) * ops.rsqrt(clock.correction(self.betas[1]))
+        return size * mean / (deviation + self.eps)
 
 
 @register_config("optim.adamw")
@@ -179,7 +179,7 @@ class AdamW(Adam):
     def update(
         self, parameter: Variable, gradient: Variable, slots: Slots, clock: Clock
     ) -> Variable:
-        return _shrunk(parameter, clock, self.weight_decay) - self._change(gradient, slots, clock)
+        return _decayed(parameter, clock, self.weight_decay) - self._change(gradient, slots, clock)
 
 
 @register_config("optim.adamax")
@@ -192,13 +192,13 @@ class Adamax(Optimizer):
     eps: float = 1e-8
     weight_decay: float = 0.0
 
-    _magnitudes = ("eps", "weight_decay")
+    _not_negative = ("eps", "weight_decay")
     _fractions = ("betas",)
 
     def update(
         self, parameter: Variable, gradient: Variable, slots: Slots, clock: Clock
     ) -> Variable:
-        gradient = _decayed(gradient, parameter, self.weight_decay)
+        gradient = _l2_penalised(gradient, parameter, self.weight_decay)
         mean = slots.average("mean", gradient, self.betas[0])
         slots["peak"] = ops.maximum(self.betas[1] * slots["peak"], ops.abs(gradient) + self.eps)
         return parameter - clock.rate / clock.correction(self.betas[0]) * mean / slots["peak"]
@@ -216,24 +216,24 @@ class NAdam(Optimizer):
     momentum_decay: float = 4e-3
     decoupled_weight_decay: bool = False
 
-    _magnitudes = ("eps", "weight_decay", "momentum_decay")
+    _not_negative = ("eps", "weight_decay", "momentum_decay")
     _fractions = ("betas",)
 
     def update(
         self, parameter: Variable, gradient: Variable, slots: Slots, clock: Clock
     ) -> Variable:
         if self.decoupled_weight_decay:
-            parameter = _shrunk(parameter, clock, self.weight_decay)
+            parameter = _decayed(parameter, clock, self.weight_decay)
         else:
-            gradient = _decayed(gradient, parameter, self.weight_decay)
+            gradient = _l2_penalised(gradient, parameter, self.weight_decay)
         mean = slots.average("mean", gradient, self.betas[0])
         square = slots.average("square", gradient * gradient, self.betas[1])
         now, ahead = self._momentum(clock.count), self._momentum(clock.count + 1)
         logs = clock.running_sum("log_momentum", ops.log(ops.maximum(now, 1e-30)))
         product = ops.exp(logs)
         direction = (1 - now) / (1 - product) * gradient + ahead / (1 - product * ahead) * mean
-        spread = ops.sqrt(square) * ops.rsqrt(clock.correction(self.betas[1]))
-        return parameter - clock.rate * direction / (spread + self.eps)
+        deviation = ops.sqrt(square) * ops.rsqrt(clock.correction(self.betas[1]))
+        return parameter - clock.rate * direction / (deviation + self.eps)
 
     def _momentum(self, count: Variable) -> Variable:
         return self.betas[0] * (1 - 0.5 * ops.exp(count * (self.momentum_decay * math.log(0.96))))
@@ -251,13 +251,13 @@ class RMSprop(Optimizer):
     momentum: float = 0.0
     centered: bool = False
 
-    _magnitudes = ("eps", "weight_decay", "momentum")
+    _not_negative = ("eps", "weight_decay", "momentum")
     _fractions = ("alpha",)
 
     def update(
         self, parameter: Variable, gradient: Variable, slots: Slots, clock: Clock
     ) -> Variable:
-        gradient = _decayed(gradient, parameter, self.weight_decay)
+        gradient = _l2_penalised(gradient, parameter, self.weight_decay)
         square = slots.average("square", gradient * gradient, self.alpha)
         if self.centered:  # rounding can take the difference below 0
             mean = slots.average("mean", gradient, self.alpha)
@@ -279,16 +279,16 @@ class Adagrad(Optimizer):
     initial_accumulator_value: float = 0.0
     eps: float = 1e-10
 
-    _magnitudes = ("lr_decay", "weight_decay", "initial_accumulator_value", "eps")
+    _not_negative = ("lr_decay", "weight_decay", "initial_accumulator_value", "eps")
 
     def update(
         self, parameter: Variable, gradient: Variable, slots: Slots, clock: Clock
     ) -> Variable:
-        gradient = _decayed(gradient, parameter, self.weight_decay)
+        gradient = _l2_penalised(gradient, parameter, self.weight_decay)
         slots["squares"] += gradient * gradient
-        spread = ops.sqrt(slots["squares"] + self.initial_accumulator_value)
+        deviation = ops.sqrt(slots["squares"] + self.initial_accumulator_value)
         rate = clock.rate / (1 + (clock.count - 1) * self.lr_decay)
-        return parameter - rate * gradient / (spread + self.eps)
+        return parameter - rate * gradient / (deviation + self.eps)
 
 
 @register_config("optim.adadelta")
@@ -301,13 +301,13 @@ class Adadelta(Optimizer):
     eps: float = 1e-6
     weight_decay: float = 0.0
 
-    _magnitudes = ("eps", "weight_decay")
+    _not_negative = ("eps", "weight_decay")
     _fractions = ("rho",)
 
     def update(
         self, parameter: Variable, gradient: Variable, slots: Slots, clock: Clock
     ) -> Variable:
-        gradient = _decayed(gradient, parameter, self.weight_decay)
+        gradient = _l2_penalised(gradient, parameter, self.weight_decay)
         square = slots.average("square", gradient * gradient, self.rho)
         change = ops.sqrt(slots["change"] + self.eps) / ops.sqrt(square + self.eps) * gradient
         slots.average("change", change * change, self.rho)

@@ -33,7 +33,7 @@ def reading(path: Path) -> Iterator[None]:
         raise
 
 
-def excess(content: dict[str, Any]) -> str | None:
+def exceeded_limit(content: dict[str, Any]) -> str | None:
     """How the content of an `.sdg` file exceeds a limit, if it does."""
     nodes = content.get("nodes")
     if isinstance(nodes, list) and len(nodes) > MAX_NODES:

@@ -70,7 +70,7 @@ class Archive:
         # Only these are unpacked a piece at a time, and NumPy writes no other.
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise UnsupportedFileError(f"{name!r} is compressed by a method that NumPy never uses")
-        with _blaming(f"the array {name!r}"), self._archive.open(info) as member:
+        with _parsing(f"the array {name!r}"), self._archive.open(info) as member:
             start = io.BytesIO(member.read(_MAX_HEADER_BYTES))
             first = npy.read_magic(start) == (1, 0)
             read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
@@ -89,7 +89,7 @@ class Archive:
 
         def read(start: int, stop: int) -> Array:
             position = offset + start * dtype.itemsize
-            with _blaming(f"the array {name!r}"):
+            with _parsing(f"the array {name!r}"):
                 member = self._reading.get(name)
                 if member is None or member.tell() > position:
                     self._reading = {name: (member := self._archive.open(self._members[name]))}
@@ -108,7 +108,7 @@ class Archive:
 
     def read(self, name: str) -> Array:
         """An array, whose `shape` the caller has accepted. bfloat16 becomes float32."""
-        with _blaming(f"the array {name!r}"), self._archive.open(self._members[name]) as member:
+        with _parsing(f"the array {name!r}"), self._archive.open(self._members[name]) as member:
             array: Array = npy.read_array(member, allow_pickle=False)
             if member.read(1):  # reaching the end is also what has the checksum checked
                 raise ValueError("it has more data than its shape needs")
@@ -147,14 +147,14 @@ def open_archive(path: Path) -> Iterator[Archive]:
     """Open an `.npz` file."""
     refuse_lfs_pointer(path)
     with path.open("rb") as file:
-        with _blaming("it"):
+        with _parsing("it"):
             archive = zipfile.ZipFile(file)
         with archive:
             yield Archive(archive)
 
 
 @contextmanager
-def _blaming(what: str) -> Iterator[None]:
+def _parsing(what: str) -> Iterator[None]:
     try:
         yield
     except MemoryError:

@@ -42,7 +42,7 @@ def main(options: argparse.Namespace) -> Report:
     else:
         shapes = sized_inputs(graph, outputs.values(), dict(options.size))
         executor.plan(shapes)  # refuses impossible sizes, before any array has them
-        feeds = {x: _made_up(x, shape) for x, shape in shapes.items()}
+        feeds = {x: _dummy_input(x, shape) for x, shape in shapes.items()}
     profile = executor.profile(feeds, rounds=options.rounds)
     if options.trace:
         profile.save_trace(options.trace)
@@ -62,7 +62,7 @@ def main(options: argparse.Namespace) -> Report:
     return Report(text, data | {"dispatches": dispatches})
 
 
-def _made_up(x: sd.Variable, shape: tuple[int, ...]) -> Array:
+def _dummy_input(x: sd.Variable, shape: tuple[int, ...]) -> Array:
     """Fractions, or else ones: a mask of zeros would let attention skip its work."""
     if x.dtype.kind == "f":
         return np.random.default_rng(0).random(shape).astype(x.dtype)

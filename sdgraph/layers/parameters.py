@@ -28,7 +28,7 @@ class Parameters:
     ) -> Variable:
         """The parameter `name`, whose axes have `roles`. With no `init`, `g.parameter` decides."""
         if self.reuse:
-            return self._earlier(name, shape)
+            return self._reused(name, shape)
         parameter = self.graph.parameter(name, shape, self.dtype, init=init)
         parameter._axis_roles = roles
         return parameter
@@ -40,10 +40,10 @@ class Parameters:
     def state(self, name: str, shape: Shape, init: Initializer, dtype: DType) -> Variable:
         """The state `name`."""
         if self.reuse:
-            return self._earlier(name, shape)
+            return self._reused(name, shape)
         return self.graph.state(name, shape, dtype, init=init)
 
-    def _earlier(self, name: str, shape: Shape) -> Variable:
+    def _reused(self, name: str, shape: Shape) -> Variable:
         if (name := self.graph.names.qualified(name)) not in self.graph:
             raise GraphError(f"reuse=True needs {name!r}, which no earlier call has created")
         require_shape(self.graph[name].shape, shape, f"to be reused here, {name!r}")

@@ -90,7 +90,7 @@ def compiled(
     return lambda: [np.asarray(result) for result in runner.run(feeds, True, 1)]
 
 
-class Widened:
+class Float64Evaluator:
     """A program evaluated by NumPy with every float as a float64, whatever its ops declare."""
 
     def __init__(self, declared: Program, feeds: Feeds | None, training: bool) -> None:
@@ -127,7 +127,7 @@ def _widen(node: Node, inputs: Variables) -> Variables:
     return copy.outputs
 
 
-def run_over_garbage(executor: Executor, feeds: Feeds | None, byte: int) -> Any:
+def run_poisoned(executor: Executor, feeds: Feeds | None, byte: int) -> Any:
     """Run with every temporary and output full of `byte` first. Floats of 255s are NaN."""
     runner = executor.runner
     if isinstance(runner, GpuRunner):

@@ -18,23 +18,23 @@ from sdgraph.graph.walk import needed_variables
 from sdgraph.ops.layout.views import reshape
 from sdgraph.runtime.devices import Device
 from sdgraph.runtime.execution.feeds import Feeds
-from sdgraph.testing.evaluation import Widened, compiled, program_for, runs_on_numpy
+from sdgraph.testing.evaluation import Float64Evaluator, compiled, program_for, runs_on_numpy
 
 #: Multiples of the step at which rounding and curvature are expected to balance.
 _STEPS = (3.0, 1.0, 0.2, 0.03)
 
 
-class Slope(NamedTuple):
+class Derivative(NamedTuple):
     """A derivative along a direction, with the error from curvature or kinks, and from rounding."""
 
     value: float
-    roughness: float
+    truncation: float
     rounding: float
 
     @property
     def error(self) -> float:
         """How far the true derivative may be from `value`."""
-        return self.roughness + self.rounding if np.isfinite(self.value) else np.inf
+        return self.truncation + self.rounding if np.isfinite(self.value) else np.inf
 
 
 class Differences:
@@ -64,7 +64,7 @@ class Differences:
         origin = np.zeros(value.shape)
 
         self._evaluate: Callable[[Array], Sequence[Array]]
-        widened = Widened(program, feeds, training) if runs_on_numpy(program) else None
+        widened = Float64Evaluator(program, feeds, training) if runs_on_numpy(program) else None
         if widened and (precision := _precision(widened, shift, value)):
             self._evaluate = lambda moved: widened.run(shift, moved)
         else:
@@ -81,20 +81,20 @@ class Differences:
         self._centre = self._elements(origin)
         self.magnitude = norm((self._weights * self._centre)[np.isfinite(self._centre)])
 
-    def slope(self, direction: Array) -> Slope:
+    def slope(self, direction: Array) -> Derivative:
         """The derivative of the weighted sum along `direction`, which has the scale of `x`."""
         slopes = [self._slope(direction, n * self.precision ** (1 / 3)) for n in _STEPS]
         # The change from the step before shows what one step cannot: that it is too small to move
         # a rounded value, or that the function is odd about this point.
         judged = [
-            new._replace(roughness=new.roughness + abs(new.value - old.value))
+            new._replace(truncation=new.truncation + abs(new.value - old.value))
             if np.isfinite(old.value)
             else new
             for old, new in itertools.pairwise(slopes)
         ]
         return min(judged, key=lambda slope: slope.error)
 
-    def _slope(self, direction: Array, step: float) -> Slope:
+    def _slope(self, direction: Array, step: float) -> Derivative:
         centre = self._centre
         with np.errstate(invalid="ignore"):  # an output may be infinite, as a masked logit is
             ahead, behind = (
@@ -102,7 +102,7 @@ class Differences:
                 for moved in (self._elements(h * direction) for h in (step, -step))
             )
             rounding = 2 * self.precision * (self.magnitude + norm(ahead)) / step
-            return Slope(float(np.sum(ahead - behind)) / 2, norm(ahead + behind), rounding)
+            return Derivative(float(np.sum(ahead - behind)) / 2, norm(ahead + behind), rounding)
 
     def _elements(self, shift: Array) -> Array:
         return np.concatenate([np.ravel(y) for y in self._evaluate(shift)], dtype=float64)
@@ -125,7 +125,7 @@ def coarsest_precision(outputs: Variables) -> float:
     return max(float(np.finfo(x.dtype).eps) for x in variables if x.dtype.kind == "f")
 
 
-def _precision(widened: Widened, shift: Variable, value: Array) -> float | None:
+def _precision(widened: Float64Evaluator, shift: Variable, value: Array) -> float | None:
     """The precision that is left after any reference that rounds; None if one refuses float64."""
     noise = np.random.default_rng(0).normal(size=(2, *value.shape)) * typical_size(value)
     try:

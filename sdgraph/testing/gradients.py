@@ -52,7 +52,7 @@ def check_gradients(
     if not outputs or not inputs or any(v.dtype.kind != "f" for v in outputs + inputs):
         raise GradientError(f"y and wrt must be float variables, got {y!r:.200} and {wrt!r:.200}")
     graph = graph_of(*outputs, *inputs)
-    check = _Check(feeds, as_device(device), training, rtol, np.random.default_rng(0))
+    check = _GradientCheck(feeds, as_device(device), training, rtol, np.random.default_rng(0))
     subject, named = ", ".join(repr(y.name) for y in outputs), {x: str(x) for x in inputs}
     with on_overlay(Tape.overlay(graph)):
         for n in range(1, order + 1):
@@ -61,7 +61,7 @@ def check_gradients(
 
 
 @dataclass
-class _Check:
+class _GradientCheck:
     feeds: Feeds | None
     device: Device
     training: bool
@@ -75,7 +75,7 @@ class _Check:
         inputs = list(named)
         values = self._run([*outputs, *inputs])
         # Unequal weights show what a plain sum hides: a transposed result, or that of a softmax.
-        weights = [np.array(self._signed(y.shape), y.dtype) for y in values[: len(outputs)]]
+        weights = [np.array(self._random_signed(y.shape), y.dtype) for y in values[: len(outputs)]]
         total: Any = sum(map(_weighted_sum, outputs, weights))
         with failing_as_assertion(f"{what} cannot be computed"):
             gradients: list[Variable] = grad(total, inputs, allow_unused=True)
@@ -100,7 +100,7 @@ class _Check:
             )
         rtol = self.rtol or (2e-2 if precision > np.finfo(float32).eps else 1e-3)
         # Random signs find scattered errors. The gradient's own signs add up a small common one.
-        directions = [self._signed(value.shape) * typical_size(value) for _ in range(3)]
+        directions = [self._random_signed(value.shape) * typical_size(value) for _ in range(3)]
         directions[0] = np.copysign(directions[0], gradient)
         for direction in directions:
             terms, slope = gradient.astype(float64) * direction, function.slope(direction)
@@ -110,19 +110,19 @@ class _Check:
             if abs(claimed) <= noise and abs(slope.value) <= 1e-3 * noise:
                 continue  # terms that cancel to zero leave their rounding errors
             scale = norm(terms) + abs(claimed)
-            if not np.isfinite(slope.error) or slope.roughness > 10 * (scale + floor + noise):
+            if not np.isfinite(slope.error) or slope.truncation > 10 * (scale + floor + noise):
                 raise AssertionError(
                     f"{what} cannot be checked here, since the function jumps or is not finite "
                     "next to these inputs; use others"
                 )
-            if abs(claimed - slope.value) > rtol * scale + slope.roughness + floor:
+            if abs(claimed - slope.value) > rtol * scale + slope.truncation + floor:
                 index, found = _worst_element(function, gradient, direction)
                 raise AssertionError(
                     f"{what} is wrong: for a weighted sum of the outputs, element {index} is "
                     f"{gradient[index]:.6g}, but finite differences give {found:.6g}"
                 )
 
-    def _signed(self, shape: tuple[int, ...]) -> Array:
+    def _random_signed(self, shape: tuple[int, ...]) -> Array:
         return np.asarray(self.rng.uniform(0.5, 1, shape) * self.rng.choice([-1, 1], shape))
 
     def _device_for(self, outputs: Variables) -> Device:

@@ -18,7 +18,7 @@ from sdgraph.testing.evaluation import (
     failing_as_assertion,
     program_for,
     reference_values,
-    run_over_garbage,
+    run_poisoned,
     runs_as_shaders,
 )
 from sdgraph.testing.finite_differences import typical_size
@@ -62,13 +62,13 @@ def check_op(
         _check_symbolic_shapes(op, data, expected)
         target = device if runs_as_shaders(program_for(outputs)) else Device("numpy")
         executor = Executor(outputs, device=target)
-        results = [run_over_garbage(executor, feeds, byte) for byte in (0, 255)]
+        results = [run_poisoned(executor, feeds, byte) for byte in (0, 255)]
 
     nearby = _nearby_results(op, data) if atol is None else []
     for n, (wanted, first, second) in enumerate(zip(expected, *results, strict=True)):
         relative = rtol if rtol is not None else 4e-3 if first.dtype == float16 else 1e-4
         absolute = (
-            _allowance(wanted, [y[n] for y in nearby], data, relative) if atol is None else atol
+            _default_atol(wanted, [y[n] for y in nearby], data, relative) if atol is None else atol
         )
         _check_values(f"output {n} of {op.name}", wanted, first, second, relative, absolute)
 
@@ -137,7 +137,7 @@ def _nearby_results(op: Op, data: Sequence[Array]) -> list[list[Array]]:
         return [reference_values(op, [moved(x) for x in data]) for _ in range(4)]
 
 
-def _allowance(
+def _default_atol(
     wanted: Array, nearby: Sequence[Array], data: Sequence[Array], rtol: float
 ) -> Array | float:
     """Where large terms cancel, any order of adding them is off by their rounding, not its own."""

@@ -45,7 +45,7 @@ def _check_tangents(op: Op, data: Sequence[Array], device: Device) -> None:
 
     def forward(*xs: Variable) -> Variables:
         outputs = op.apply(*xs[:count])
-        found = _one_each(op, "tangent_rule", op.tangent_rule(xs[:count], outputs, xs[count:]))
+        found = _require_list(op, "tangent_rule", op.tangent_rule(xs[:count], outputs, xs[count:]))
         zeros = [y.graph.literal(0, y.dtype, y.shape) for y in outputs]
         return [zero if t is None else zero + t for zero, t in zip(zeros, found, strict=False)]
 
@@ -62,14 +62,14 @@ def _check_batch(op: Op, data: Sequence[Array], batched: list[bool], device: Dev
     shapes = [("batch", *x.shape) if many else x.shape for x, many in pairs]
 
     def together(*xs: Variable) -> Gradients:
-        return _one_each(op, "batch_rule", op.batch_rule(xs, batched))
+        return _require_list(op, "batch_rule", op.batch_rule(xs, batched))
 
     expected = [np.stack(each) for each in zip(*results, strict=True)]
     found = _run(together, arrays, device, shapes)
     _compare(f"with batched={batched}, the batch_rule of {op.name}", found, expected)
 
 
-def _one_each(op: Op, rule: str, results: Gradients) -> Gradients:
+def _require_list(op: Op, rule: str, results: Gradients) -> Gradients:
     if isinstance(results, Variable | None):
         raise AssertionError(f"the {rule} of {op.name} must return a list, got {results}")
     return results

@@ -22,7 +22,7 @@ from sdgraph.optim import Optimizer
 from sdgraph.serialization.paths import PathLike
 from sdgraph.serialization.sdg.files import load_checkpoint, save_checkpoint
 from sdgraph.train.loop.history import History
-from sdgraph.train.loop.step_log import Place, StepLog
+from sdgraph.train.loop.step_log import EpochProgress, StepLog
 from sdgraph.train.step.parameter_groups import Group
 from sdgraph.train.step.stepper import Setup, TrainerConfig
 from sdgraph.train.step.updates import EMPTY_UPDATES
@@ -59,7 +59,7 @@ class Saved(NamedTuple):
     setup: Setup
     states: Mapping[str, Variable]
     history: History
-    place: Place
+    place: EpochProgress
 
     def require_states(self, states: Mapping[str, Variable]) -> None:
         """Raise unless the trainer that was built from it has the same states."""
@@ -160,4 +160,4 @@ def _decode(data: Any, graph: Graph, states: dict[str, Variable]) -> Saved:
     for values in zip(*(series for _, series in document.history), strict=True):
         history.add(len(history.epochs) + 1, dict(zip(names, values, strict=True)))
     sums = {name: np.array(vector) for name, vector in document.sums}
-    return Saved(setup, own, history, Place(document.source, document.position, sums))
+    return Saved(setup, own, history, EpochProgress(document.source, document.position, sums))

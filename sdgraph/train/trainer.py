@@ -26,16 +26,16 @@ from sdgraph.train import checkpoint
 from sdgraph.train.distributed.ranks import Ranks
 from sdgraph.train.loop import inference
 from sdgraph.train.loop.data import (
-    Arrays,
+    ArraySource,
     Data,
+    DataSource,
+    InputOrder,
     Inputs,
-    Order,
     Rows,
-    Stream,
     as_source,
     require_count,
 )
-from sdgraph.train.loop.fit_loop import Fitting
+from sdgraph.train.loop.fit_loop import FitLoop
 from sdgraph.train.loop.history import History
 from sdgraph.train.loop.listeners import Listener, as_listeners
 from sdgraph.train.loop.metric_sums import Measures, Metrics, require_metric
@@ -77,7 +77,7 @@ class Trainer:
         weight: BatchWeight = None,
     ) -> None:
         ranks = Ranks(comm)
-        with ranks.all_or_none(), transaction("Trainer"):
+        with ranks.abort_on_error(), transaction("Trainer"):
             _require_scalar(loss)
             _require_weight(weight)
             config = TrainerConfig(clip_norm, accumulate, precision)  # type: ignore[arg-type]
@@ -90,7 +90,7 @@ class Trainer:
         self._log = StepLog(self._stepper, ranks)
         self._measures = lru_cache(_KEPT)(self._stepper.measures)
         self._executors = lru_cache(_KEPT)(partial(Executor, device=device))
-        self._fitting: Fitting | None = None
+        self._fit_loop: FitLoop | None = None
 
     @property
     def parameters(self) -> list[Variable]:
@@ -100,7 +100,7 @@ class Trainer:
     @property
     def gradient_norm(self) -> Variable:
         """The joint length of the gradients before clipping. Use it as a metric."""
-        return self._stepper.descent.norm
+        return self._stepper.updates.norm
 
     @property
     def device(self) -> Device:
@@ -136,9 +136,9 @@ class Trainer:
 
         With several ranks, each passes rows of its own.
         """
-        with self._ranks.all_or_none():
+        with self._ranks.abort_on_error():
             measures, rows = self._measures_of(metrics), self._stepper.rows.count(feeds)
-            self._log.settle()
+            self._log.synchronize()
             with self.graph._lock.held(), Uninterrupted():
                 results = self._stepper.step(feeds, rows, measures, fetch=True)
             values = measures.values(self._ranks.combine(measures.sums(results, rows)))
@@ -179,8 +179,8 @@ class Trainer:
             inputs: the placeholders, or their names, in the order of a tuple's or a list's items.
                 By default, `graph.placeholders`. If it is given, a dict's other keys are ignored.
         """
-        with self._ranks.all_or_none():
-            if self._fitting is not None:
+        with self._ranks.abort_on_error():
+            if self._fit_loop is not None:
                 raise ConfigError("fit cannot be called while the same trainer is fitting")
             measures, epochs = self._measures_of(metrics), require_count("epochs", epochs, 0)
             if epochs > 1 and (inspect.isgenerator(data) or inspect.isgenerator(validation)):
@@ -188,25 +188,25 @@ class Trainer:
                     f"a generator is exhausted after one epoch, so it cannot give {epochs}; use a "
                     "list, or an object whose __iter__ starts again"
                 )
-            order, rows = Order(self.graph, inputs), self._stepper.rows
+            order, rows = InputOrder(self.graph, inputs), self._stepper.rows
             source = as_source(data, order, rows, batch_size, shuffle)
             held_out = (
                 None if validation is None else as_source(validation, order, rows, batch_size)
             )
-            conclude, validated = self._validator(held_out, measures)
+            validate, validated = self._validator(held_out, measures)
             listeners = as_listeners(listeners, [*measures.names, *validated])
-            self._fitting = Fitting(
-                self, self._log, self._ranks, source, measures, conclude, listeners, progress
+            self._fit_loop = FitLoop(
+                self, self._log, self._ranks, source, measures, validate, listeners, progress
             )
             try:
-                return self._fitting.run(epochs)
+                return self._fit_loop.run(epochs)
             finally:
-                self._fitting = None
+                self._fit_loop = None
 
     def stop(self) -> None:
         """Have `fit` return after the current step. The next `fit` goes on from there."""
-        if self._fitting is not None:
-            self._fitting.stopping = True
+        if self._fit_loop is not None:
+            self._fit_loop.stopping = True
 
     def evaluate(
         self,
@@ -217,9 +217,9 @@ class Trainer:
         inputs: Inputs = None,
     ) -> dict[str, float]:
         """The loss and the metrics over all the data, outside training mode. See `fit`."""
-        with self._ranks.all_or_none():
-            source = as_source(data, Order(self.graph, inputs), self._stepper.rows, batch_size)
-            self._share_states()
+        with self._ranks.abort_on_error():
+            source = as_source(data, InputOrder(self.graph, inputs), self._stepper.rows, batch_size)
+            self._broadcast_states()
             return self._evaluate(source, self._measures_of(metrics))
 
     def predict(
@@ -230,7 +230,7 @@ class Trainer:
         executor = self._executor(structure.variables)
         rows = Rows(structure.variables)
         inference.require_rows(structure.variables, rows)
-        source = as_source(data, Order(self.graph, inputs), rows, batch_size)
+        source = as_source(data, InputOrder(self.graph, inputs), rows, batch_size)
         self._log.catch_up()
         return inference.predict(executor, structure, source)
 
@@ -269,8 +269,8 @@ class Trainer:
     @classmethod
     def _load(cls, path: PathLike, device: Any, comm: Any, several: bool) -> dict[str, Self]:
         ranks, trainers = Ranks(comm), {}
-        with ranks.all_or_none():
-            ranks.wait()  # rank 0 may still be writing
+        with ranks.abort_on_error():
+            ranks.barrier()  # rank 0 may still be writing
             for name, saved in checkpoint.read(path, several).items():
                 trainers[name] = trainer = cls.__new__(cls)
                 workspace = Workspace(saved.setup.loss.graph, saved.states)
@@ -280,7 +280,7 @@ class Trainer:
         return trainers
 
     def _validator(
-        self, source: Arrays | Stream | None, measures: Measures
+        self, source: DataSource | None, measures: Measures
     ) -> tuple[Callable[[], dict[str, float]], list[str]]:
         """What follows an epoch's last step, and the names of the values that it gives."""
         norm = [self.gradient_norm]  # validation has no gradient
@@ -290,23 +290,23 @@ class Trainer:
         names = [f"val_{name}" for name in kept.names] if source else []
         if taken := set(names) & set(measures.names):
             raise ConfigError(f"validation needs the names {sorted(taken)}; rename those metrics")
-        if isinstance(source, Arrays):
-            inference.require_fitting(kept.statistics, source)
+        if isinstance(source, ArraySource):
+            inference.check_first_batch(kept.statistics, source)
 
-        def conclude() -> dict[str, float]:
-            self._share_states()
+        def validate() -> dict[str, float]:
+            self._broadcast_states()
             values = self._evaluate(source, kept) if source else {}
             return dict(zip(names, values.values(), strict=True))
 
-        return conclude, names
+        return validate, names
 
-    def _evaluate(self, source: Arrays | Stream, measures: Measures) -> dict[str, float]:
+    def _evaluate(self, source: DataSource, measures: Measures) -> dict[str, float]:
         self._log.catch_up()
         return inference.evaluate(
             self._executor(measures.statistics), measures, source, self._ranks
         )
 
-    def _share_states(self) -> None:
+    def _broadcast_states(self) -> None:
         """Running statistics follow each rank's own rows. The first rank's are those that count."""
         self._ranks.broadcast(dict.fromkeys(update.state for update in self.graph.updates))
 

@@ -19,7 +19,7 @@ from sdgraph.runtime.devices import Device, as_device
 from sdgraph.runtime.executor import Executor
 from sdgraph.serialization.onnx.file_reader import read_model
 from sdgraph.serialization.onnx.importer import declared_type, fed_inputs, import_model
-from sdgraph.serialization.onnx.support_check import survey
+from sdgraph.serialization.onnx.support_check import check_support
 from sdgraph.serialization.onnx.values import NotKnownError
 
 #: The imports of one model that are kept, for different values of its fixed inputs.
@@ -118,7 +118,7 @@ class Backend(base.Backend):
     def is_compatible(cls, model: ModelProto, device: Any = "CPU", **kwargs: Any) -> bool:
         """Whether the model's opset, ops and input types are supported."""
         try:
-            survey(model)
+            check_support(model)
             for declared in fed_inputs(model.graph):
                 declared_type(declared)
         except (FormatError, UnsupportedError):

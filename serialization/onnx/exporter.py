@@ -43,9 +43,9 @@ def export_model(outputs: Any, path: PathLike) -> None:
     program = prune(replace(lowered, outputs=lowered.outputs[: len(variables)]))
     require_exporters(program)
 
-    export = _Export(declared)
+    export = _ModelBuilder(declared)
     tensors = write_program(export.writer, program, {x: export.leaf(x) for x in program.leaves()})
-    results = export.guarded([tensors[y] for y in program.outputs])
+    results = export.with_size_checks([tensors[y] for y in program.outputs])
     for (name, variable), result in zip(named.items(), results, strict=True):
         export.add_output(name, variable, result)
     for variable, found in zip(labelled, lowered.outputs[len(variables) :], strict=True):
@@ -79,7 +79,7 @@ def _by_name(outputs: Any) -> dict[str, Variable]:
     return named
 
 
-class _Export:
+class _ModelBuilder:
     """The model's inputs, initialisers and outputs."""
 
     def __init__(self, declared: Program) -> None:
@@ -108,7 +108,7 @@ class _Export:
                 return shape.op("Gather", self.writer.constant(axes[name]))
         raise UnsupportedError(f"the size {name!r} is needed, but no placeholder has it")
 
-    def guarded(self, results: list[Tensor]) -> list[Tensor]:
+    def with_size_checks(self, results: list[Tensor]) -> list[Tensor]:
         """The results, with run-time checks of our rules on sizes, where ONNX would broadcast."""
         known = {name for x in self._leaves for name in _symbol_axes(x)}
         conditions, messages = [], []

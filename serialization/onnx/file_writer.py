@@ -28,7 +28,7 @@ _ALIGNMENT = 1 << 16
 def write_model(writer: Writer, weights: Mapping[str, Array], path: Path) -> None:
     """Write the model, and any external data. Neither is replaced until both are written."""
     writer.main.prune(set())
-    graph = _Namer({*weights, *_given_names(writer.main)}).fill(GraphProto(), writer.main)
+    graph = _ProtoBuilder({*weights, *_given_names(writer.main)}).fill(GraphProto(), writer.main)
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model_gen_version(graph, producer_name="sdgraph", opset_imports=opsets)
     needed = sum(x.nbytes + len(name.encode()) + _ENTRY_BYTES for name, x in weights.items())
@@ -62,7 +62,7 @@ def _given_names(body: Body) -> Iterator[str]:
     yield from (tensor.name for step in body.steps.values() for tensor in step.outputs)
 
 
-class _Namer:
+class _ProtoBuilder:
     """Makes the protos of bodies, and gives each tensor that lacks a name one that is not taken."""
 
     def __init__(self, taken: set[str]) -> None:

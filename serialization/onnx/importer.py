@@ -20,7 +20,7 @@ from sdgraph.serialization.onnx import converters  # noqa: F401  (it fills the t
 from sdgraph.serialization.onnx.file_reader import MAX_RANK, as_text, element_dtype, read_model
 from sdgraph.serialization.onnx.schemas import read_opsets
 from sdgraph.serialization.onnx.scope import Import, Scope, graph_outputs
-from sdgraph.serialization.onnx.support_check import local_functions, survey
+from sdgraph.serialization.onnx.support_check import check_support, local_functions
 from sdgraph.serialization.onnx.values import (
     NotKnownError,
     Value,
@@ -41,7 +41,7 @@ def import_model(
 ) -> Graph:
     """See `sd.onnx.load`."""
     model, path = read_model(source)
-    survey(model)
+    check_support(model)
     graph = Graph()
     scope = Scope(Import(graph, path, local_functions(model)), read_opsets(model.opset_import))
     _require_inputs(model.graph, shapes, values)

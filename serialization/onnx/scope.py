@@ -87,7 +87,7 @@ class Scope:
         for node in nodes:
             self.model.node_count += 1
             require_within_limits(self.model.node_count, self.depth)
-            with _blame(node), np.errstate(all="ignore"):
+            with _naming_the_node(node), np.errstate(all="ignore"):
                 outputs = self._convert(self._resolved(node), [*map(self.look_up, node.input)])
                 if any(node.output[len(outputs) :]):
                     raise UnsupportedError(f"only {len(outputs)} of its outputs are supported")
@@ -223,7 +223,7 @@ def _describe(node: NodeProto) -> str:
 
 
 @contextmanager
-def _blame(node: NodeProto) -> Iterator[None]:
+def _naming_the_node(node: NodeProto) -> Iterator[None]:
     """Name the node in an error. Converters trust a model to be valid, and trip if it is not."""
     try:
         yield

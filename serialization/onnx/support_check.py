@@ -37,7 +37,7 @@ def require_within_limits(nodes: int, depth: int) -> None:
         raise UnsupportedError(f"subgraphs and functions may be nested {MAX_DEPTH} deep")
 
 
-def survey(model: ModelProto) -> None:
+def check_support(model: ModelProto) -> None:
     """Raise one `UnsupportedError` that lists every op that we cannot import."""
     functions = local_functions(model)
     missing: Counter[str] = Counter()

@@ -132,7 +132,7 @@ class Value:
         on_failure(lambda: setattr(self, "computed", None))
         return self.computed
 
-    def fix(self) -> None:
+    def freeze_weights(self) -> None:
         """Mark the weights that this value was computed from as not trainable."""
         for weight in self.weights:
             weight.fixed = True
@@ -143,7 +143,7 @@ class Value:
             raise self.not_known("it")
         if self.known.size > MAX_KNOWN_SIZE:
             raise UnsupportedError(f"it may have {MAX_KNOWN_SIZE} elements, got {self.shape}")
-        self.fix()
+        self.freeze_weights()
         return list(self.known.ravel().tolist())
 
     def numbers(self) -> list[Any]:

@@ -22,7 +22,7 @@ from sdgraph.ops.random_bits import COUNTER, RANK
 from sdgraph.serialization.limits import UnsupportedFileError, require_axes
 from sdgraph.serialization.safetensors_file import TensorFile
 from sdgraph.serialization.sdg.encoding import checksum
-from sdgraph.serialization.sdg.trainer_state import take_out
+from sdgraph.serialization.sdg.trainer_state import extract_states
 
 _REQUIRED: Any = object()
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
@@ -75,22 +75,22 @@ def decode_graph(content: dict[str, Any], tensors: TensorFile) -> tuple[Graph, d
     entry.finish()
     unread = set(tensors.names)
     for number, leaf in enumerate(leaves):
-        with _part(f"leaf {number}"):
+        with _naming_the_part(f"leaf {number}"):
             _add_leaf(graph, _Entry(leaf), tensors, unread)
     if unread:
         raise FormatError(f"the tensor {min(unread)!r:.80} belongs to no variable")
     for number, node in enumerate(nodes):
-        with _part(f"node {number}"):
+        with _naming_the_part(f"node {number}"):
             _add_node(graph, _Entry(node))
     for number, update in enumerate(updates):
-        with _part(f"update {number}"):
+        with _naming_the_part(f"update {number}"):
             graph.add_update(*_variables(graph, update))
     graph.outputs = _variables(graph, outputs)
-    return graph, take_out(graph, _variables(graph, private))
+    return graph, extract_states(graph, _variables(graph, private))
 
 
 @contextmanager
-def _part(what: str) -> Iterator[None]:
+def _naming_the_part(what: str) -> Iterator[None]:
     """Blame the file for whatever goes wrong in building one part of it."""
     try:
         yield
@@ -174,7 +174,7 @@ class SavedWeights:
         private, graph = whole.take("private", list), Graph()
         self._values: dict[str, LazyArray] = {}
         for number, data in enumerate(whole.take("leaves", list)):
-            with _part(f"leaf {number}"):
+            with _naming_the_part(f"leaf {number}"):
                 leaf = _Leaf.take(entry := _Entry(data), graph)
                 if leaf.kind != "placeholder":
                     value = _Value(entry, leaf, tensors, unread)

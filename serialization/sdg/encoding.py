@@ -17,7 +17,7 @@ from sdgraph.graph.subgraph import Subgraph
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.serialization.limits import require_axes
 from sdgraph.serialization.safetensors_file import is_tensor_name
-from sdgraph.serialization.sdg.trainer_state import beside_graph
+from sdgraph.serialization.sdg.trainer_state import trainer_variables
 
 
 def checksum(array: LazyArray) -> str:
@@ -38,7 +38,7 @@ def encode_graph(
     _require_own(graph, graph.outputs, "g.outputs")
     for update in graph.updates:
         _require_own(graph, update, "g.updates")
-    names, more_nodes = beside_graph(graph, states)
+    names, more_nodes = trainer_variables(graph, states)
     leaves = [*graph.leaves, *(x for x in names if x.node is None)]
     nodes = [*graph.nodes, *more_nodes]
 

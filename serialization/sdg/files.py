@@ -14,7 +14,7 @@ from sdgraph.base.errors import ConfigError, FormatError, GraphError, LimitError
 from sdgraph.graph import axis_roles
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
-from sdgraph.serialization.limits import TOO_DEEP, UnsupportedFileError, excess, reading
+from sdgraph.serialization.limits import TOO_DEEP, UnsupportedFileError, exceeded_limit, reading
 from sdgraph.serialization.paths import PathLike, as_path, warn_of_suffix
 from sdgraph.serialization.safetensors_file import TensorFile, open_tensors, write_tensors
 from sdgraph.serialization.sdg.decoding import SavedWeights, decode_graph
@@ -58,7 +58,7 @@ def save_checkpoint(
         content, tensors = encode_graph(graph, states)
         content |= {"extra": extra()} if extra else {}
     add_checksums(content, tensors)
-    if problem := excess(content):
+    if problem := exceeded_limit(content):
         raise LimitError(f"cannot save the graph: {problem}")
     try:
         text = json.dumps(content, separators=(",", ":"), allow_nan=False)
@@ -99,7 +99,7 @@ def _document(tensors: TensorFile) -> dict[str, Any]:
     if _KEY not in tensors.metadata:
         raise FormatError("it holds tensors but no graph; read those with sd.load_weights")
     document = _unseal(tensors.metadata[_KEY])
-    if problem := excess(document["content"]):
+    if problem := exceeded_limit(document["content"]):
         raise FormatError(problem)
     return document
 

@@ -7,7 +7,7 @@ from sdgraph.graph.variable import Node, Variable
 from sdgraph.graph.walk import needed_nodes
 
 
-def beside_graph(
+def trainer_variables(
     graph: Graph, states: Mapping[str, Variable]
 ) -> tuple[dict[Variable, str], list[Node]]:
     """The variables to save that the graph lacks, with names for the file, and their nodes.
@@ -23,7 +23,7 @@ def beside_graph(
     return names, nodes
 
 
-def take_out(graph: Graph, private: Sequence[Variable]) -> dict[str, Variable]:
+def extract_states(graph: Graph, private: Sequence[Variable]) -> dict[str, Variable]:
     """A loaded checkpoint's states by name. They leave the graph, unless it uses them."""
     used = {x for node in graph.nodes for x in node.inputs}.union(graph.outputs, *graph.updates)
     unused = {x for x in private if x.kind == "state"} - used

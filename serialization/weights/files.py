@@ -115,7 +115,7 @@ def load_weights(
             if tensor.dtype.kind in "iu" and variables[0].dtype.kind == "f":
                 integers.append(f"{name!r} ({tensor.dtype.name})")
             try:
-                _rehearse(tensor, variables)
+                _dry_run(tensor, variables)
             except DTypeError as error:
                 problems.append(f"wrong dtype: {name!r}: {error}")
         if problems:
@@ -132,7 +132,7 @@ def load_weights(
     return unmatched
 
 
-def _rehearse(tensor: LazyArray, weights: Sequence[Variable]) -> None:
+def _dry_run(tensor: LazyArray, weights: Sequence[Variable]) -> None:
     """Read and convert a tensor, but keep nothing: whatever can fail then fails before a change."""
     for format in {cell_of(weight).format for weight in weights}:
         for _, piece in tensor.astype(format.dtype).pieces(format.block):

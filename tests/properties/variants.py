@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import sdgraph as sd
 from sdgraph.compiler.fusion import grouping, inlining
 from sdgraph.compiler.planning import write_recipe
-from sdgraph.testing.evaluation import run_over_garbage
+from sdgraph.testing.evaluation import run_poisoned
 
 #: The most nodes in a piece and in a kernel. None keeps the compiler's own bounds.
 _FUSION = {"full": None, "little": (3, 5), "none": (1, 0)}
@@ -37,7 +37,7 @@ class Variant(NamedTuple):
                 patches.enter_context(mock.patch.object(inlining, "MAX_COST", bounds[0]))
                 patches.enter_context(mock.patch.object(grouping, "_MAX_GROUP_COST", bounds[1]))
             executor = self.executor(sample)
-            sample.check(lambda feeds: run_over_garbage(executor, feeds, 255))
+            sample.check(lambda feeds: run_poisoned(executor, feeds, 255))
 
 
 CHOICES = Variant(

@@ -15,7 +15,7 @@ from sdgraph.train.step.updates import weighted
 _BUCKET_ELEMENTS = 1 << 22
 
 
-class Exchange:
+class GradientAllReduce:
     """Stands between the run that computes a rank's gradients and the run that uses the average.
 
     Attributes:
@@ -35,12 +35,12 @@ class Exchange:
         weight = cast(weight, dtype)
         terms = [weighted(cast(x, dtype), weight) for x in gradients.values()]
         *sums, self.weight = (
-            total for bucket in _buckets([*terms, weight]) for total in self._send(bucket)
+            total for bucket in _buckets([*terms, weight]) for total in self._add_bucket(bucket)
         )
         share = 1 / self.weight
         self.gradients = {x: total * share for x, total in zip(gradients, sums, strict=True)}
 
-    def _send(self, terms: Sequence[Variable]) -> list[Variable]:
+    def _add_bucket(self, terms: Sequence[Variable]) -> list[Variable]:
         """Add a bucket of the terms, and return their sums as views of its state."""
         bucket = ops.concat([ops.reshape(term, (term.size,)) for term in terms])
         state = bucket.graph.state(f"exchange/{len(self.incoming)}", bucket.shape, bucket.dtype)
@@ -49,7 +49,7 @@ class Exchange:
         sums = ops.split(state, list(itertools.accumulate(term.size for term in terms[:-1])))
         return [ops.reshape(total, term.shape) for total, term in zip(sums, terms, strict=True)]
 
-    def add_up(self, buckets: Sequence[Array]) -> None:
+    def reduce_buckets(self, buckets: Sequence[Array]) -> None:
         """Fill the incoming states, given the values of this rank's outgoing buckets."""
         for state, bucket in zip(self.incoming, buckets, strict=True):
             state.value = self._ranks.sum(bucket)

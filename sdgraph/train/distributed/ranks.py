@@ -20,11 +20,11 @@ from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.random_bits import RANK, set_rank
 from sdgraph.runtime.execution.feeds import as_dense
-from sdgraph.train.loop.data import Arrays, Batch, Stream
+from sdgraph.train.loop.data import Batch, DataSource, IterableSource
 from sdgraph.train.loop.metric_sums import Sums
 
 #: Seconds for the launcher to pass on the error. On an abort, it drops what it has not yet read.
-_LAST_WORDS = 1.0
+_ABORT_DELAY = 1.0
 #: The most that one call sends. MPI counts in a C int, and some libraries count bytes in one too.
 _PIECE_BYTES = 1 << 30
 
@@ -42,7 +42,7 @@ class Ranks:
             self._abort_on_uncaught_errors()
 
     @contextmanager
-    def all_or_none(self) -> Iterator[None]:
+    def abort_on_error(self) -> Iterator[None]:
         """An error in the block ends the job, since the other ranks would wait for ever."""
         try:
             yield
@@ -63,10 +63,10 @@ class Ranks:
 
     def _abort(self) -> None:
         print(f"sdgraph: rank {self.rank} failed, so the job ends", file=sys.stderr, flush=True)
-        time.sleep(_LAST_WORDS)
+        time.sleep(_ABORT_DELAY)
         self._comm.Abort(1)
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         """Return once every rank is here."""
         if self.size > 1:
             self._comm.Barrier()
@@ -97,7 +97,7 @@ class Ranks:
         if self.size > 1:
             stored = [leaf for leaf in graph.leaves if leaf.kind in ("parameter", "state")]
             stored += states
-            if not self._agree((settings, [repr(leaf) for leaf in stored])):
+            if not self._all_equal((settings, [repr(leaf) for leaf in stored])):
                 raise GraphError("every rank must build the same graph and the same trainer")
             self.broadcast(stored)
             seed = np.array([graph.seed], np.uint64)
@@ -117,20 +117,20 @@ class Ranks:
                 if self.rank:
                     variable.value = value
 
-    def require_same(self, source: Arrays | Stream) -> None:
+    def require_same(self, source: DataSource) -> None:
         """Ranks that sharded different arrays would each skip a part of their own."""
-        if self.size > 1 and not self._agree(_fingerprint(source)):
+        if self.size > 1 and not self._all_equal(_fingerprint(source)):
             raise FeedError(
                 "every rank must pass the same arrays, batch_size and shuffle, since each takes "
                 "its share of every batch; for data of its own, a rank passes an iterable of feeds"
             )
 
-    def _agree(self, description: object) -> bool:
+    def _all_equal(self, description: object) -> bool:
         checksums = np.zeros(self.size, np.int64)
         checksums[self.rank] = zlib.crc32(repr(description).encode())
         return len(set(self.sum(checksums))) == 1
 
-    def together(self, batches: Iterator[Batch], position: int) -> Iterator[Batch]:
+    def in_lockstep(self, batches: Iterator[Batch], position: int) -> Iterator[Batch]:
         """The batches, and then empty ones for as long as another rank has more."""
         for batch in itertools.chain(batches, itertools.repeat(None)):
             if not self.count(batch is not None):
@@ -145,8 +145,8 @@ def _pieces(vector: Array) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(vector), step))
 
 
-def _fingerprint(source: Arrays | Stream) -> Sequence[object]:
-    if isinstance(source, Stream):
+def _fingerprint(source: DataSource) -> Sequence[object]:
+    if isinstance(source, IterableSource):
         return [source.description]
     rows = np.unique(np.linspace(0, source.length - 1, 8).astype(int))
     samples = {

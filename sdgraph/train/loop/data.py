@@ -38,7 +38,7 @@ def require_count(name: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
-class Order:
+class InputOrder:
     """Which placeholder each item of a batch is for."""
 
     def __init__(self, graph: Graph, inputs: Inputs) -> None:
@@ -121,7 +121,7 @@ class Batch(NamedTuple):
     end: int
 
 
-class Arrays:
+class ArraySource:
     """Arrays with one row for each example. A position is a number of rows."""
 
     def __init__(self, data: Feeds, rows: Rows, batch_size: int, shuffle: bool) -> None:
@@ -160,12 +160,12 @@ class Arrays:
             yield Batch(feeds | self._whole, len(share), start + len(chosen))
 
 
-class Stream:
+class IterableSource:
     """Data that is in batches already, and this rank's own. A position is a number of batches."""
 
     description = "an iterable of feeds"
 
-    def __init__(self, data: Iterable[Any], order: Order, rows: Rows) -> None:
+    def __init__(self, data: Iterable[Any], order: InputOrder, rows: Rows) -> None:
         self.data, self._order, self._rows = data, order, rows
         #: The batches that were taken from it before, if it is an iterator.
         self.taken = 0
@@ -197,22 +197,25 @@ class Stream:
             )
 
 
+DataSource = ArraySource | IterableSource
+
+
 def as_source(
-    data: Data, order: Order, rows: Rows, batch_size: int, shuffle: bool = False
-) -> Arrays | Stream:
+    data: Data, order: InputOrder, rows: Rows, batch_size: int, shuffle: bool = False
+) -> DataSource:
     """Check the data as far as that is possible without reading it."""
     batch_size = require_count("batch_size", batch_size)
     if _is_array(data):
         data = (data,)
     columns = isinstance(data, tuple) and data and all(map(_is_array, data))
     if columns or isinstance(data, Mapping):
-        return Arrays(order.feeds(data), rows, batch_size, shuffle)
+        return ArraySource(order.feeds(data), rows, batch_size, shuffle)
     if isinstance(data, str) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise FeedError(
             "the data must be a dict of arrays by placeholder or name, a tuple of arrays, or an "
             f"iterable of batches, got {type(data).__name__}"
         )
-    return Stream(data, order, rows)
+    return IterableSource(data, order, rows)
 
 
 def _is_array(data: Any) -> bool:

@@ -10,32 +10,32 @@ from typing import TYPE_CHECKING
 
 from sdgraph.base.interrupts import Uninterrupted
 from sdgraph.train.distributed.ranks import Ranks
-from sdgraph.train.loop.data import Arrays, ShortDataError, Stream
+from sdgraph.train.loop.data import DataSource, IterableSource, ShortDataError
 from sdgraph.train.loop.history import History
 from sdgraph.train.loop.listeners import Listener
 from sdgraph.train.loop.metric_sums import Measures
 from sdgraph.train.loop.progress import Progress
-from sdgraph.train.loop.step_log import Place, StepLog
+from sdgraph.train.loop.step_log import EpochProgress, StepLog
 
 if TYPE_CHECKING:
     from sdgraph.train.trainer import Trainer
 
 
 @dataclass
-class Fitting:
+class FitLoop:
     """One call of `fit`.
 
     Attributes:
-        conclude: called after an epoch's last step. It returns the validation's values, if any.
+        validate: called after an epoch's last step. It returns the validation's values, if any.
         stopping: set to end the loop after the current step.
     """
 
     trainer: Trainer
     log: StepLog
     ranks: Ranks
-    source: Arrays | Stream
+    source: DataSource
     measures: Measures
-    conclude: Callable[[], dict[str, float]]
+    validate: Callable[[], dict[str, float]]
     listeners: Sequence[Listener]
     progress: bool | None
     stopping: bool = False
@@ -49,12 +49,12 @@ class Fitting:
             for listener in self.listeners:
                 listener.on_fit_begin(self.trainer)
                 ending.callback(listener.on_fit_end, self.trainer)
-            ending.callback(self.log.settle)
+            ending.callback(self.log.synchronize)
             while self.trainer.epoch < last and not self._stopped():
                 try:
                     self._epoch(f"epoch {self.trainer.epoch + 1}/{last}")
                 except ShortDataError:
-                    self.log.place = Place()
+                    self.log.place = EpochProgress()
                     raise
         return self.history
 
@@ -67,15 +67,15 @@ class Fitting:
         batches = self.source.batches(self.trainer.epoch, place.position, ranks.rank, ranks.size)
         wanted = False if ranks.rank else self.progress
         with closing(Progress(wanted, title, self.source.remaining(place.position))) as progress:
-            for batch in ranks.together(batches, place.position):
+            for batch in ranks.in_lockstep(batches, place.position):
                 step = self.log.step(batch, self.measures)
                 progress.advance(self.measures.loss(place.sums))
                 for listener in self.listeners:
                     listener.on_step_end(self.trainer, step)
                 if self._stopped():
                     return
-            self.log.settle()
-            values = self.measures.values(place.sums) | self.conclude()
+            self.log.synchronize()
+            values = self.measures.values(place.sums) | self.validate()
             with Uninterrupted():
                 self.log.finish_epoch(values)
                 self.history.add(self.trainer.epoch, values)
@@ -83,7 +83,7 @@ class Fitting:
         for listener in self.listeners:
             listener.on_epoch_end(self.trainer, dict(values))
 
-    def _place(self) -> Place:
+    def _place(self) -> EpochProgress:
         place, source = self.log.place, self.source.description
         if place.source != source:
             if place.position:
@@ -92,8 +92,8 @@ class Fitting:
                     f"again on this ({source})",
                     stacklevel=5,
                 )
-            self.log.place = place = Place(source)
-        if isinstance(self.source, Stream) and isinstance(self.source.data, Iterator):
+            self.log.place = place = EpochProgress(source)
+        if isinstance(self.source, IterableSource) and isinstance(self.source.data, Iterator):
             self.source.taken = place.position if place.iterator is self.source.data else 0
             place.iterator = self.source.data
         return place

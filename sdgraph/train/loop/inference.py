@@ -14,7 +14,7 @@ from sdgraph.graph.walk import Structure
 from sdgraph.runtime.execution.feeds import Signature
 from sdgraph.runtime.executor import Executor
 from sdgraph.train.distributed.ranks import Ranks
-from sdgraph.train.loop.data import Arrays, Batch, Rows, Stream
+from sdgraph.train.loop.data import ArraySource, Batch, DataSource, Rows
 from sdgraph.train.loop.metric_sums import Measures, add_sums
 from sdgraph.train.loop.step_log import Backlog, Pending
 
@@ -29,7 +29,7 @@ def _run_all(executor: Executor, batches: Iterable[Batch]) -> Iterator[Pending]:
     yield from backlog.read()
 
 
-def require_fitting(outputs: Sequence[Variable], source: Arrays) -> None:
+def check_first_batch(outputs: Sequence[Variable], source: ArraySource) -> None:
     """Raise now what running the first batch would raise of its keys, dtypes and shapes."""
     declared = select(outputs[0].graph, outputs, {})
     signature = Signature(declared, lower(declared, training=False))
@@ -37,7 +37,7 @@ def require_fitting(outputs: Sequence[Variable], source: Arrays) -> None:
 
 
 def evaluate(
-    executor: Executor, measures: Measures, source: Arrays | Stream, ranks: Ranks
+    executor: Executor, measures: Measures, source: DataSource, ranks: Ranks
 ) -> dict[str, float]:
     """The measures over all ranks' rows. `executor` computes their statistics."""
     ranks.require_same(source)
@@ -57,7 +57,7 @@ def require_rows(outputs: Sequence[Variable], rows: Rows) -> None:
             )
 
 
-def predict(executor: Executor, outputs: Structure, source: Arrays | Stream) -> Any:
+def predict(executor: Executor, outputs: Structure, source: DataSource) -> Any:
     """The outputs, which `executor` computes as a list, with all batches' rows joined."""
     pieces: list[list[Any]] = [[] for _ in outputs.variables]
     for run in _run_all(executor, source.batches(0, 0)):

@@ -177,8 +177,8 @@ class Checkpoint(Listener):
 
     def _save(self, trainer: Trainer) -> bool:
         path = as_path(self._path.format(epoch=trainer.epoch, steps=trainer.steps))
-        if spoilt := [x.name for x in trainer.parameters if np.isnan(x.value).any()]:
-            raise NotFiniteError(f"the parameters {spoilt} are NaN, so {path} was not written")
+        if names := [x.name for x in trainer.parameters if np.isnan(x.value).any()]:
+            raise NotFiniteError(f"the parameters {names} are NaN, so {path} was not written")
         if trainer.rank == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -28,7 +28,7 @@ from sdgraph.train.weighting import Weight, Weighting
 Sums = dict[str, Array]
 Metrics = Mapping[str, Variable]
 #: The entry of the sums that shows whether the loss's weight is right. No metric has this name.
-_EVIDENCE = "\0weight"
+_CHECK_KEY = "\0weight"
 #: How far the ratio of two weights may vary between batches, as a relative variance.
 _TOLERANCE = 1e-6
 
@@ -47,8 +47,8 @@ class _Mean:
 
     def sums(self, arrays: Sequence[Array], rows: int) -> Array:
         mean, weight = float(arrays[0]), float(arrays[1] if len(arrays) > 1 else rows)
-        of_nothing = not weight and (self._declared or math.isnan(mean))
-        return np.array([0 if of_nothing else mean * weight, weight])
+        is_empty = not weight and (self._declared or math.isnan(mean))
+        return np.array([0 if is_empty else mean * weight, weight])
 
     def value(self, sums: Array) -> float:
         return float(sums[0] / sums[1]) if sums[1] else math.nan
@@ -97,17 +97,17 @@ class WeightCheck:
         #: Gradients are accumulated across calls and epochs, so then every batch so far counts.
         self._all_batches: Sums | None = {} if accumulates else None
 
-    def evidence(self, proportional: Sequence[Array], weight: float) -> Sums:
-        """A batch's terms of the sums from which `judge` finds the variance of each ratio."""
+    def batch_terms(self, proportional: Sequence[Array], weight: float) -> Sums:
+        """A batch's terms of the sums from which `warn_if_wrong` finds each ratio's variance."""
         if self.weight.known and not proportional:
             return {}
         ratios = np.array(proportional, np.float64) / (weight or 1)
-        terms = {_EVIDENCE: np.array([bool(weight), *(abs(weight) * np.r_[1, ratios, ratios**2])])}
+        terms = {_CHECK_KEY: np.array([bool(weight), *(abs(weight) * np.r_[1, ratios, ratios**2])])}
         if self._all_batches is not None:
             add_sums(self._all_batches, terms)
         return terms
 
-    def judge(self, sums: Sums) -> None:
+    def warn_if_wrong(self, sums: Sums) -> None:
         """Warn if the batches that were added to `sums` leave the weight in doubt."""
         if not self._warned and any(map(self._in_doubt, (sums, self._all_batches or {}))):
             self._warned = True
@@ -122,9 +122,9 @@ class WeightCheck:
             )
 
     def _in_doubt(self, sums: Sums) -> bool:
-        if _EVIDENCE not in sums or sums[_EVIDENCE][0] < 2:
+        if _CHECK_KEY not in sums or sums[_CHECK_KEY][0] < 2:
             return False
-        means, squares = np.split(sums[_EVIDENCE][2:] / sums[_EVIDENCE][1], 2)
+        means, squares = np.split(sums[_CHECK_KEY][2:] / sums[_CHECK_KEY][1], 2)
         return not self.weight.known or bool((squares > means**2 * (1 + _TOLERANCE)).any())
 
 
@@ -150,17 +150,17 @@ class Measures:
             name: part.sums([next(remaining) for _ in part.statistics], rows)
             for name, part in self._parts.items()
         }
-        sums |= self._check.evidence(list(remaining), sums["loss"][1])
+        sums |= self._check.batch_terms(list(remaining), sums["loss"][1])
         return sums if rows else {name: np.zeros_like(vector) for name, vector in sums.items()}
 
     def loss(self, sums: Sums) -> float | None:
         """The loss alone, if anything has been added to `sums`."""
-        self._check.judge(sums)
+        self._check.warn_if_wrong(sums)
         return self._parts["loss"].value(sums["loss"]) if sums else None
 
     def values(self, sums: Sums) -> dict[str, float]:
         """The loss and the metrics, over all that was added to `sums`."""
-        self._check.judge(sums)
+        self._check.warn_if_wrong(sums)
         return {name: part.value(sums[name]) for name, part in self._parts.items() if name in sums}
 
 

@@ -64,7 +64,7 @@ class Backlog:
 
 
 @dataclass
-class Place:
+class EpochProgress:
     """How far an unfinished epoch has come, in the data that `source` describes."""
 
     source: str = ""
@@ -78,7 +78,7 @@ class StepLog:
     """The finished epochs, and the place in the next."""
 
     def __init__(self, stepper: Stepper, ranks: Ranks) -> None:
-        self.history, self.place = History(), Place()
+        self.history, self.place = History(), EpochProgress()
         self.stepper, self._ranks, self._backlog = stepper, ranks, Backlog()
         self._measures: Measures | None = None
         self._failure: Error | None = None
@@ -89,16 +89,16 @@ class StepLog:
         """Submit a step of the epoch. Its values are read back when someone looks at them."""
         with self._lock.held():
             if measures is not self._measures or self._failure:
-                self.settle()
+                self.synchronize()
                 self._measures = measures
             with Uninterrupted():
                 results = self.stepper.step(batch.feeds, batch.rows, measures, fetch=False)
                 run = self._backlog.add(batch, results)
             if self._backlog.full or self._ranks.size > 1:
-                self.settle()
+                self.synchronize()
         return StepValues(self, measures, run)
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """`catch_up`, and raise the error of a failed check. Only the training thread calls it."""
         with self._lock.held():
             self.catch_up()
@@ -114,9 +114,9 @@ class StepLog:
             with Uninterrupted():
                 submitted = self.stepper.steps
                 try:
-                    self.stepper.recount()
+                    self.stepper.read_step_count()
                 except Error as error:
-                    self.stepper.recount()
+                    self.stepper.read_step_count()
                     error.add_note(f"training stopped at step {self.stepper.steps + 1}")
                     self._failure = error
                 finally:
@@ -133,7 +133,7 @@ class StepLog:
         """Record the epoch's results, and go to the start of the next."""
         with self._lock.held():
             self.history.add(len(self.history.epochs) + 1, values)
-            self.place = Place()
+            self.place = EpochProgress()
 
 
 class StepValues(Mapping[str, float]):
@@ -144,7 +144,7 @@ class StepValues(Mapping[str, float]):
 
     def __getitem__(self, name: str) -> float:
         if not self._run.sums:
-            self._log.settle()
+            self._log.synchronize()
         return self._measures.values({name: self._run.sums[name]})[name]
 
     def __iter__(self) -> Iterator[str]:

@@ -17,7 +17,7 @@ from sdgraph.graph.variable import Variable
 _EPSILON = 1e-6
 
 
-class JointNorm:
+class GlobalNorm:
     """The Euclidean length of all the elements of some arrays of one dtype.
 
     Attributes:

@@ -10,9 +10,9 @@ from sdgraph.graph.variable import Variable
 from sdgraph.ops.checks import Check, CheckConfig
 from sdgraph.train.step.workspace import Workspace
 
-_FIRST, _SMALLEST, _LARGEST = 2.0**15, 2.0**-24, 2.0**64
+_INITIAL, _SMALLEST, _LARGEST = 2.0**15, 2.0**-24, 2.0**64
 #: The updates in a row without an overflow after which the scale doubles.
-_PATIENCE = 200
+_GROWTH_INTERVAL = 200
 
 
 class LossScale:
@@ -24,18 +24,18 @@ class LossScale:
     """
 
     def __init__(self, workspace: Workspace) -> None:
-        self.factor = workspace.state("loss_scale/factor", (), float32, _FIRST)
+        self.factor = workspace.state("loss_scale/factor", (), float32, _INITIAL)
         self.skipped = workspace.state("loss_scale/skipped", (), int32)
-        self._streak = workspace.state("loss_scale/streak", (), int32)
+        self._good_steps = workspace.state("loss_scale/streak", (), int32)
 
     def updates(self, usable: Variable) -> dict[Variable, Variable]:
         """The changes after an update whose gradients were `usable`, or were not."""
-        streak = ops.where(usable, self._streak + 1, 0)
-        grows = streak >= _PATIENCE
+        good_steps = ops.where(usable, self._good_steps + 1, 0)
+        grows = good_steps >= _GROWTH_INTERVAL
         factor = self.factor * ops.where(grows, 2.0, ops.where(usable, 1.0, 0.5))
         check = Check(CheckConfig("the gradient is NaN or infinite at every loss scale", "finite"))
         return {
             self.factor: check.single(ops.minimum(factor, _LARGEST), factor >= _SMALLEST),
             self.skipped: ops.where(usable, self.skipped, self.skipped + 1),
-            self._streak: ops.where(grows, 0, streak),
+            self._good_steps: ops.where(grows, 0, good_steps),
         }

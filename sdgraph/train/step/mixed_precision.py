@@ -25,7 +25,7 @@ from sdgraph.graph.variable import Node, Variable
 from sdgraph.graph.walk import needed_nodes
 
 
-class HalfPrecision:
+class MixedPrecision:
     """Maps variables to their mixed-precision copies, which have the same dtypes.
 
     It applies two rules: one opens the layers, and the other rounds the activations.
@@ -33,17 +33,19 @@ class HalfPrecision:
 
     def __init__(self, loss: Variable) -> None:
         self._layers = {node for node in needed_nodes([loss]) if _is_layer(node)}
-        self._opened: dict[Variable, Variable] = {}
+        self._inlined: dict[Variable, Variable] = {}
         self._rounded: dict[Variable, Variable] = {}
         self._cast = functools.cache(cast)  # one conversion for all the readers of a value
-        self._to_round = _nodes_to_round(needed_nodes(transform([loss], self._open, self._opened)))
+        self._to_round = _nodes_to_round(
+            needed_nodes(transform([loss], self._expand, self._inlined))
+        )
 
     def __call__(self, variable: Variable) -> Variable:
         """The copy of the loss, or of a metric, which shares the loss's nodes."""
-        opened = transform([variable], self._open, self._opened)
-        return self._cast(transform(opened, self._round, self._rounded)[0], variable.dtype)
+        inlined = transform([variable], self._expand, self._inlined)
+        return self._cast(transform(inlined, self._round, self._rounded)[0], variable.dtype)
 
-    def _open(self, node: Node, inputs: Variables) -> Variables | None:
+    def _expand(self, node: Node, inputs: Variables) -> Variables | None:
         return expand_node(node, inputs) if node in self._layers else None
 
     def _round(self, node: Node, inputs: Variables) -> Variables:

@@ -20,14 +20,14 @@ from sdgraph.graph.walk import needed_variables
 from sdgraph.ops.checks import Check, CheckConfig
 from sdgraph.runtime.execution.feeds import Feeds
 from sdgraph.runtime.executor import Executor
-from sdgraph.train.distributed.all_reduce import Exchange
+from sdgraph.train.distributed.all_reduce import GradientAllReduce
 from sdgraph.train.distributed.ranks import Ranks
 from sdgraph.train.loop.data import Rows
 from sdgraph.train.loop.metric_sums import Measures, WeightCheck
 from sdgraph.train.step.loss_scale import LossScale
-from sdgraph.train.step.mixed_precision import HalfPrecision
+from sdgraph.train.step.mixed_precision import MixedPrecision
 from sdgraph.train.step.parameter_groups import Group
-from sdgraph.train.step.updates import Descent, require_finite
+from sdgraph.train.step.updates import StepUpdates, require_finite
 from sdgraph.train.step.workspace import Workspace
 from sdgraph.train.weighting import Weighting
 
@@ -85,19 +85,19 @@ class Stepper:
             found = self._weighting(loss)
             self._check = WeightCheck(loss, found, config.accumulate > 1)
             weight = as_variable(self.rows.size if found.value is None else found.value, loss.graph)
-            self._half = HalfPrecision(loss) if config.precision == "float16" else None
+            self._half = MixedPrecision(loss) if config.precision == "float16" else None
             weight = self._half(weight) if self._half else weight
             scale = LossScale(workspace) if self._half else None
             loss = cast(self._half(loss) if self._half else loss, accumulator(loss.dtype))
             gradients = _gradients(loss, [x for group in groups for x in group.parameters], scale)
-            self._exchange = Exchange(gradients, weight, ranks) if ranks.size > 1 else None
-            of_nothing = weight == 0 if found.declared else (weight == 0) & ops.isnan(loss)
-            loss = ops.where(of_nothing, 0, loss)
+            self._exchange = GradientAllReduce(gradients, weight, ranks) if ranks.size > 1 else None
+            is_empty = weight == 0 if found.declared else (weight == 0) & ops.isnan(loss)
+            loss = ops.where(is_empty, 0, loss)
             self._loss, loss_failed = require_finite(loss, "the loss"), ~ops.isfinite(loss)
             if self._exchange:  # the run after the exchange is reached only with a finite loss
                 gradients, weight = self._exchange.gradients, self._exchange.weight
                 loss_failed = loss.graph.literal(False, bool_)
-            self.descent = Descent(
+            self.updates = StepUpdates(
                 workspace,
                 groups,
                 gradients,
@@ -108,11 +108,11 @@ class Stepper:
                 scale=scale,
             )
         ranks.start(workspace.graph, workspace.states.values(), (config, groups))
-        self.recount()
+        self.read_step_count()
 
-    def recount(self) -> None:
+    def read_step_count(self) -> None:
         """Wait for the device, and take over its count. This raises the error of a failed check."""
-        self.steps = int(self.descent.steps.value)
+        self.steps = int(self.updates.steps.value)
 
     def measures(self, *metrics: tuple[str, Variable]) -> Measures:
         """The loss and these named metrics."""
@@ -135,7 +135,7 @@ class Stepper:
             early = [x for x, is_late in zip(measures.statistics, late, strict=True) if not is_late]
             wanted = [*early, *self._exchange.outgoing]
             arrays = first.run(feeds) if rows else list(map(_zeros, wanted))
-            self._exchange.add_up(arrays[len(early) :])
+            self._exchange.reduce_buckets(arrays[len(early) :])
             sources = iter(arrays), iter(second.run())
             results = [next(sources[is_late]) for is_late in late]
         self.steps += 1
@@ -151,7 +151,7 @@ class Stepper:
         with self.workspace.building():
             others = [self._half(x) if self._half else x for x in measures.statistics[1:]]
         statistics = [self._loss, *others]
-        updates = self.descent.applying if applies else self.descent.collecting
+        updates = self.updates.applying if applies else self.updates.accumulating
         if self._exchange is None:
             return _Runs(Executor(statistics, updates=updates, device=self._device, training=True))
         late = [depends_on(x, self._exchange.incoming) for x in statistics]

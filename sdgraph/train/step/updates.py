@@ -12,7 +12,7 @@ from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.checks import Check, CheckConfig
 from sdgraph.optim import Clock, Slots
-from sdgraph.train.step.gradient_norm import JointNorm
+from sdgraph.train.step.gradient_norm import GlobalNorm
 from sdgraph.train.step.loss_scale import LossScale
 from sdgraph.train.step.parameter_groups import Group
 from sdgraph.train.step.workspace import Workspace
@@ -30,7 +30,7 @@ _CHECK_GRADIENT = Check(
 )
 
 
-class Descent:
+class StepUpdates:
     """The two kinds of step, as updates for an executor.
 
     A batch of weight 0 counts for nothing, whatever its gradients are. Any other whose gradients
@@ -38,7 +38,7 @@ class Descent:
 
     Attributes:
         steps: the state that counts the steps taken.
-        collecting: the updates of a step that only adds its gradients to those accumulated.
+        accumulating: the updates of a step that only adds its gradients to those accumulated.
         applying: the updates of a step that changes the parameters.
         norm: the length of the gradient, averaged over what is accumulated, before clipping.
     """
@@ -60,34 +60,34 @@ class Descent:
         self._dtype = accumulator(promote(*(parameter.dtype for parameter in gradients)))
         self.steps = workspace.state("steps", (), int32)
         empty = workspace.state(EMPTY_UPDATES, (), int32)
-        self.collecting: Updates = {self.steps: self.steps + 1}
-        self.applying: Updates = dict(self.collecting)
+        self.accumulating: Updates = {self.steps: self.steps + 1}
+        self.applying: Updates = dict(self.accumulating)
 
         gradients = {each: cast(gradient, self._dtype) for each, gradient in gradients.items()}
         if accumulate > 1:
             weight = cast(weight, self._dtype)
             gradients, weight = self._averaged(gradients, weight, None if scale else loss_failed)
-        norm = JointNorm(list(gradients.values()))
+        norm = GlobalNorm(list(gradients.values()))
         self.norm = ops.where(weight == 0, 0, norm.value)
-        skips = void = (weight == 0) | loss_failed
-        self.applying[empty] = ops.where(void, empty + 1, empty)
+        skips = ignored = (weight == 0) | loss_failed
+        self.applying[empty] = ops.where(ignored, empty + 1, empty)
         if scale:
-            skips = void | ~norm.is_finite
-            self.applying |= _unless(void, scale.updates(void | norm.is_finite))
+            skips = ignored | ~norm.is_finite
+            self.applying |= _unless(ignored, scale.updates(ignored | norm.is_finite))
             # This keeps all of a parameter's update in one kernel, after the norm.
             gradients = {each: ops.where(skips, 0, x) for each, x in gradients.items()}
         if clip_norm is not None:
             first, second = norm.clipping(clip_norm)
-            second = second if scale else _CHECK_GRADIENT.single(second, void | norm.is_finite)
+            second = second if scale else _CHECK_GRADIENT.single(second, ignored | norm.is_finite)
             gradients = {each: x * first * second for each, x in gradients.items()}
         elif not scale:
-            gradients = {each: _checked(x, void) for each, x in gradients.items()}
+            gradients = {each: _checked(x, ignored) for each, x in gradients.items()}
 
         earlier = self.steps // accumulate - (empty + scale.skipped if scale else empty)
         # By way of `skips`, the optimisers' scalars are worked out in the kernel that decides it.
         count = cast(ops.where(skips, 1, earlier + 1), self._dtype)
         for number, group in enumerate(groups):
-            self.applying |= _unless(skips, self._optimised(number, group, gradients, count))
+            self.applying |= _unless(skips, self._group_updates(number, group, gradients, count))
 
     def _averaged(
         self, gradients: Mapping[Variable, Variable], weight: Variable, excused: Variable | None
@@ -100,7 +100,7 @@ class Descent:
         def add(name: str, term: Variable, excused: Variable | None = None) -> Variable:
             state = self._workspace.state(f"accumulated/{name}", term.shape, term.dtype)
             total = state + term
-            self.collecting[state] = total if excused is None else _checked(total, excused)
+            self.accumulating[state] = total if excused is None else _checked(total, excused)
             self.applying[state] = ops.zeros_like(state)
             return total
 
@@ -111,7 +111,7 @@ class Descent:
         }
         return means, total
 
-    def _optimised(
+    def _group_updates(
         self, number: int, group: Group, gradients: Mapping[Variable, Variable], count: Variable
     ) -> Updates:
         def slots_like(variable: Variable, scope: str) -> Slots:

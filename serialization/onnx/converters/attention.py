@@ -92,11 +92,11 @@ class _Scores(NamedTuple):
     masks: tuple[tuple[Value, bool], ...] = ()
 
 
-def spelled_out_attention(weights: Value, v: Variable) -> Variable | None:
+def fuse_attention(weights: Value, v: Variable) -> Variable | None:
     """`weights @ v` as attention, if `weights` is a softmax of scaled and masked `q @ k.mT`."""
     match _inputs(weights, "Where"):  # PyTorch's exporters write where(isnan(p), 0, p)
         case [condition, zero, inner] if _inputs(condition, "IsNaN") == [inner]:
-            weights = inner if inner.shape == weights.shape and _is(zero, 0) else weights
+            weights = inner if inner.shape == weights.shape and _equals(zero, 0) else weights
     softmax, rank = weights.origin, weights.ndim
     if softmax is None or softmax.op != "Softmax" or rank not in (3, 4):
         return None
@@ -126,7 +126,7 @@ def _unscaled(q: Value, keys: Value) -> tuple[Variable, Variable, float]:
             root.known is not None and root.known.size == 1
         ):
             same = (plain_q.shape, plain_keys.shape) == (q.shape, keys.shape)
-            if same and not root.is_symbolic and _is(other, root.known.item()):
+            if same and not root.is_symbolic and _equals(other, root.known.item()):
                 return plain_q.variable(), plain_keys.variable(), root.number() ** 2
     return q.variable(), keys.variable(), 1.0
 
@@ -144,9 +144,9 @@ def _match(scores: Value, masks_left: int) -> _Scores | None:
     match _inputs(scores, "Add") or _inputs(scores, "Where"):
         case [a, b]:
             steps = [(a, b, False), (b, a, False)]
-        case [condition, a, b] if _is(b, -math.inf):
+        case [condition, a, b] if _equals(b, -math.inf):
             steps = [(a, condition, False)]
-        case [condition, a, b] if _is(a, -math.inf):
+        case [condition, a, b] if _equals(a, -math.inf):
             steps = [(b, condition, True)]
     for inner, mask, hides in steps if masks_left else ():
         if inner.shape == scores.shape and (found := _match(inner, masks_left - 1)):
@@ -161,7 +161,7 @@ def _inputs(value: Value, op: str) -> list[Value]:
     return [x for x in value.origin.inputs if x is not None]
 
 
-def _is(value: Value, number: float) -> bool:
+def _equals(value: Value, number: float) -> bool:
     """Whether `value` is a known constant equal to `number`. If so, it is kept from training."""
     known = value.known
     return known is not None and known.size == 1 and known.item() == number == value.number()

@@ -136,7 +136,7 @@ def dropout(
         return [x, ops.ones(x.shape, mask_dtype, graph=x.graph)] if outputs > 1 else [x]
     data = x.variable()
     if ratio is not None:
-        ratio.fix()
+        ratio.freeze_weights()
     rate = x.graph.literal(0.5, float32) if ratio is None else cast(ratio.variable(), float32)
     rate = ops.where(training_mode.variable(), rate, 0)
     kept = random.uniform(x.shape, graph=x.graph) >= rate

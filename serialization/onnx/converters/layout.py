@@ -110,13 +110,13 @@ def strided_slice(
     ):
         size = x.shape[axis]
         if step < 0 and isinstance(start, int) and start < -1:  # NumPy would select nothing
-            start = dims.maximum(_within_reach(start, size) + size, 0)
-        start, end = _within_reach(start, size), _within_reach(end, size)
+            start = dims.maximum(_clamped_bound(start, size) + size, 0)
+        start, end = _clamped_bound(start, size), _clamped_bound(end, size)
         key[axis] = slice(start, end, max(-UNBOUNDED, min(step, UNBOUNDED)))
     return x[tuple(key)]
 
 
-def _within_reach(bound: Size, size: Size) -> Size:
+def _clamped_bound(bound: Size, size: Size) -> Size:
     """A slice's bound, with the huge integer that exporters write for "to the end" replaced."""
     if isinstance(bound, Dim) or abs(bound) < UNBOUNDED:
         return bound

@@ -100,8 +100,8 @@ def batch_normalization(
     """The model's mode decides, and not the run's. Its statistics are never trained."""
     if outputs > 1 and not training_mode:
         raise UnsupportedError("its training mode is supported from opset 14")
-    running_mean.fix()
-    running_variance.fix()
+    running_mean.freeze_weights()
+    running_variance.freeze_weights()
     mean, variance = running_mean.variable(), running_variance.variable()
     if not training_mode:
         y = nn.batch_norm(x, mean, variance, scale, bias, training=False, axis=1, eps=epsilon)

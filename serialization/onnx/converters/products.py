@@ -4,13 +4,13 @@ from sdgraph import ops
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.serialization.onnx.converter_table import converts
-from sdgraph.serialization.onnx.converters.attention import spelled_out_attention
+from sdgraph.serialization.onnx.converters.attention import fuse_attention
 from sdgraph.serialization.onnx.values import Value
 
 
 @converts("MatMul")
 def matmul(a: Value, b: Variable) -> Variable:
-    fused = spelled_out_attention(a, b)
+    fused = fuse_attention(a, b)
     return a.variable() @ b if fused is None else fused
 
 

@@ -17,9 +17,9 @@ _RANGES = {
 }
 
 
-def _spread(parameter: Value, x: Value, axis: int, block_size: int) -> Variable:
+def _broadcastable(parameter: Value, x: Value, axis: int, block_size: int) -> Variable:
     """A per-tensor, per-axis or per-block scale or zero point, shaped to broadcast with `x`."""
-    parameter.fix()
+    parameter.freeze_weights()
     values = parameter.widened()
     if values.size == 1:
         return ops.reshape(values, ())
@@ -41,9 +41,9 @@ def dequantize(
 ) -> Variable:
     steps = cast(x.widened(), promote(holding_dtype(x.dtype), int32))
     if zero is not None:
-        steps = steps - _spread(zero, x, axis, block_size)
+        steps = steps - _broadcastable(zero, x, axis, block_size)
     dtype = require_supported(element_dtype(output_dtype) if output_dtype else scale.dtype)
-    return cast(cast(steps, float32) * _spread(scale, x, axis, block_size), dtype)
+    return cast(cast(steps, float32) * _broadcastable(scale, x, axis, block_size), dtype)
 
 
 @converts("QuantizeLinear")
@@ -60,9 +60,9 @@ def quantize(
     dtype: DType = zero.dtype if zero else element_dtype(output_dtype) if output_dtype else uint8
     if dtype.name not in _RANGES:
         raise UnsupportedError(f"quantising to {dtype} is not supported")
-    steps = cast(ops.round(x.variable() / _spread(scale, x, axis, block_size)), float32)
+    steps = cast(ops.round(x.variable() / _broadcastable(scale, x, axis, block_size)), float32)
     if zero is not None:
-        steps = steps + _spread(zero, x, axis, block_size)
+        steps = steps + _broadcastable(zero, x, axis, block_size)
     return Value.of(cast(ops.clip(steps, *_RANGES[dtype.name]), holding_dtype(dtype)), dtype)
 
 

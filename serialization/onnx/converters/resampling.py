@@ -55,7 +55,7 @@ def _sized(sizes: Sequence[Size], counts: Sequence[Size], policy: str) -> list[_
     return [_Axis(size, (2 * size * up + down) // (2 * down), up, down) for size in sizes]
 
 
-def _line(axis: _Axis, mode: str, region: Sequence[float]) -> tuple[Size, Size, Size]:
+def _coordinate_map(axis: _Axis, mode: str, region: Sequence[float]) -> tuple[Size, Size, Size]:
     """`(a, b, d)`, such that output `y` is read at `(a * y + b) / d`."""
     size, count, up, down = axis
     if mode == "tf_crop_and_resize":
@@ -139,7 +139,7 @@ def resize(
         unscaled = (plan.up, plan.size, bounds) == (plan.down, plan.new_size, [0, 1])
         if unscaled and transform != "tf_half_pixel_for_nn":
             continue
-        numerator, divisor = _sources(x, plan, _line(plan, transform, bounds))
+        numerator, divisor = _sources(x, plan, _coordinate_map(plan, transform, bounds))
         if weight is None:
             # The first Resize rounded up when it shrank an axis, and otherwise down.
             rounding = nearest_mode or ("ceil" if plan.up < plan.down else "floor")

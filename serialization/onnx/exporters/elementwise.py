@@ -141,7 +141,7 @@ def _divisor(b: Tensor) -> Tensor:
     return where(b.equals(0) | b.equals(-1), 1, b)
 
 
-def _overshoots(rest: Tensor, b: Tensor) -> Tensor:
+def _was_rounded_up(rest: Tensor, b: Tensor) -> Tensor:
     """Whether a quotient that was rounded toward zero, leaving `rest`, was rounded up."""
     return ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
 
@@ -156,13 +156,13 @@ def remainder(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype.kind != "f":
         return a % _divisor(b)
     rest = fmod(a, b)
-    return where(_overshoots(rest, b), rest + b, rest)
+    return where(_was_rounded_up(rest, b), rest + b, rest)
 
 
 @formula
 def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     rest = fmod(a, b)
-    excess = _overshoots(rest, b).cast(a.dtype)
+    excess = _was_rounded_up(rest, b).cast(a.dtype)
     if a.dtype.kind == "f":
         return where(b.equals(0), a / b, ((a - rest) / b).op("Round") - excess)
     return where(b.equals(0) | b.equals(-1), a * b, a / _divisor(b) - excess)

@@ -27,7 +27,7 @@ def _reduced(call: Call, op_type: str, x: Tensor) -> Tensor:
 @exports("sum")
 def total(call: Call, x: Tensor) -> Tensor:
     """Runtimes may sum integers as float64s, so each is summed in pieces that stay exact."""
-    if x.dtype.kind == "f" or _holds_counts(call.inputs[0]):
+    if x.dtype.kind == "f" or _is_cast_from_bool(call.inputs[0]):
         return _reduced(call, "ReduceSum", wide(x))
     rest, sums = x.cast(int64), []
     for shift in range(0, 8 * x.dtype.itemsize, _PIECE_BITS):
@@ -36,7 +36,7 @@ def total(call: Call, x: Tensor) -> Tensor:
     return functools.reduce(operator.add, sums)
 
 
-def _holds_counts(x: Variable) -> bool:
+def _is_cast_from_bool(x: Variable) -> bool:
     return x.node is not None and x.node.op.name == "astype" and x.node.inputs[0].dtype == bool_
 
 
