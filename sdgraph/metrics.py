@@ -104,7 +104,7 @@ def root_mean_squared_error(predictions: Operand, targets: Operand) -> Variable:
 def _checked_labels(
     labels: Variable, classes: Size, ignore_index: int | None
 ) -> tuple[Variable, Variable | None]:
-    """The labels as int32s, and which of them count, if not all do."""
+    """The labels as range-checked int32s, and a mask of those not ignored, or None."""
     labels = cast(labels, promote(labels.dtype, int32))
     whole = cast(labels, int32)
     valid = (whole == labels) & (whole >= 0) & (whole < classes)
@@ -197,7 +197,7 @@ def _f_score(
     threshold: float | None,
     ignore_index: int | None,
 ) -> Variable:
-    """Hits over a blend of the predicted and the actual: precision at 0, F1 at ½, recall at 1."""
+    """Hits over a mix of predicted and actual counts: precision at 0, F1 at ½, recall at 1."""
     scores, labels = as_variables(*operands)
     average = average or ("binary" if _is_binary(scores, labels) else "macro")
     chosen, classes = _predicted(scores, labels, threshold)

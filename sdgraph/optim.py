@@ -30,7 +30,7 @@ __all__ = [
 
 
 class Slots(dict[str, Variable]):
-    """What an optimiser remembers, by name. A slot starts as zeros, and keeps what is assigned."""
+    """An optimiser's state, by name. A slot starts as zeros; assign to it to update it."""
 
     def __init__(self, new_state: Callable[[str], Variable]) -> None:
         self._new_state = new_state

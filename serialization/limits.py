@@ -1,4 +1,4 @@
-"""What a file may ask of a reader, and how a reader refuses. A writer keeps to the same limits."""
+"""The limits on a file's content, and the errors for files. Writers keep to the limits too."""
 
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager

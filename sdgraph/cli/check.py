@@ -21,7 +21,7 @@ _TOLERANCES = {"float32": 1e-4, "float16": 2e-3}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The families and the device."""
+    """Add the flags for the kernel families and the device."""
     parser.add_argument(
         "--family",
         action="append",
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> Report:
-    """Each test is named on stderr as it starts, since a driver's fault may end the process."""
+    """Run the tests. Each is named on stderr first, since a driver's fault may end the process."""
     if (device := open_device(options, default="wgpu")).is_numpy:
         raise sd.DeviceError("the check needs an adapter, not NumPy; see `sdgraph devices`")
     results = []
@@ -75,7 +75,7 @@ def _test(family: str, device: sd.Device) -> dict[str, Any]:
 
 
 def _errors(actual: Array, wanted: Array) -> Array:
-    """Absolute below 1, and relative above. A wrong integer, NaN or infinity counts as 1."""
+    """The errors: absolute below 1, relative above. A wrong integer, NaN or infinity is 1."""
     if actual.dtype.kind != "f":
         return np.asarray(actual != wanted, float)
     with np.errstate(invalid="ignore"):

@@ -12,7 +12,7 @@ _SUFFIXES = (".sdg", ".onnx", *_WEIGHTS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The two files."""
+    """Add the arguments for the model and the target file."""
     add_model_arguments(parser)
     parser.add_argument("target", type=Path, help=f"a file that ends in {', '.join(_SUFFIXES)}")
     parser.add_argument(
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> Report:
-    """The target's suffix chooses the format."""
+    """Write the model in the format that the target's suffix names."""
     target: Path = options.target
     if (suffix := target.suffix.lower()) not in _SUFFIXES:
         raise sd.ConfigError(f"the target must end in one of {', '.join(_SUFFIXES)}, got {target}")

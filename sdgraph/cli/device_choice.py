@@ -7,7 +7,7 @@ import sdgraph as sd
 
 
 def add_device_arguments(parser: argparse.ArgumentParser, default: str) -> None:
-    """The arguments that `open_device` reads. `default` describes what no `--device` means."""
+    """Add the flags that `open_device` reads. `default` says what no `--device` means."""
     group = parser.add_argument_group("the device")
     group.add_argument(
         "--device",

@@ -18,11 +18,11 @@ No GPU was found. If this machine has one, it needs a driver:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none of its own."""
+    """This subcommand takes no arguments."""
 
 
 def main(options: argparse.Namespace) -> Report:
-    """An adapter that cannot be opened is listed with its error, and hides no other."""
+    """List the adapters. One that cannot be opened is listed with its error."""
     records = []
     for number, name in enumerate(sd.Device.available()):
         spec = f"wgpu:{number}"
@@ -37,7 +37,7 @@ def main(options: argparse.Namespace) -> Report:
 
 
 def device_record(device: sd.Device) -> dict[str, Any]:
-    """What is known of an adapter."""
+    """An adapter's name, limits and features, as JSON data."""
     raw = device.gpu.raw
     record = dataclasses.asdict(device.info)
     del record["workgroup_size"]  # the user's choice, and no fact about the adapter

@@ -15,7 +15,7 @@ from sdgraph.serialization.paths import as_path
 
 
 def add_feed_arguments(parser: argparse.ArgumentParser) -> None:
-    """A file of inputs, or else their sizes."""
+    """Add `--inputs` and `--size`, of which only one may be given."""
     group = parser.add_mutually_exclusive_group()
     group.add_argument("--inputs", type=Path, metavar="FILE.npz", help="an array for each input")
     group.add_argument(
@@ -29,7 +29,7 @@ def add_feed_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def open_arrays(path: Path) -> AbstractContextManager[dict[str, Member]]:
-    """The arrays of an `.npz` file, still unread. A small file may unpack to any size."""
+    """Open an `.npz` file without reading its arrays, which may unpack to any size."""
     if path.suffix.lower() != ".npz":
         raise sd.FormatError(
             f"inputs must be an .npz file, as from np.savez(path, name=array), got {path}"

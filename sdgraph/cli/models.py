@@ -12,7 +12,7 @@ from sdgraph.cli.feeds import open_arrays
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    """The arguments that `load_model` reads."""
+    """Add the arguments that `load_model` reads."""
     parser.add_argument("model", type=Path, help="an .sdg or .onnx file")
     group = parser.add_argument_group("loading the model")
     group.add_argument(

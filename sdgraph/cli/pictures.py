@@ -12,14 +12,14 @@ _PICTURES = (".svg", ".png", ".pdf", ".dot")
 
 
 def add_picture_argument(parser: argparse.ArgumentParser) -> None:
-    """The file for `draw`."""
+    """Add `--picture`, the file for `draw`."""
     parser.add_argument(
         "--picture", type=Path, metavar="FILE", help=f"draw it, as one of {', '.join(_PICTURES)}"
     )
 
 
 def draw(subject: sd.Graph | sd.Plan, path: Path) -> None:
-    """Every format but `.dot` needs Graphviz."""
+    """Write a picture of `subject` to `path`. Every format but `.dot` needs Graphviz."""
     suffix, picture = path.suffix.lower(), subject.to_dot().encode()
     if suffix not in _PICTURES:
         raise sd.ConfigError(f"a picture must end in one of {', '.join(_PICTURES)}, got {path}")

@@ -15,7 +15,7 @@ from sdgraph.cli.report import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The model, its sizes, the target, and where the shaders and the picture go."""
+    """Add the arguments for the model, its sizes, the device, and the files to write."""
     add_model_arguments(parser)
     add_feed_arguments(parser)
     parser.add_argument(
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> Report:
-    """Only `--device` opens an adapter."""
+    """Plan a run. No adapter is opened unless `--device` is given."""
     if options.wgsl and options.wgsl.exists() and any(options.wgsl.iterdir()):
         raise sd.ConfigError(f"--wgsl needs a new or empty folder, but {options.wgsl} has files")
     graph = load_model(options)
@@ -52,7 +52,7 @@ def main(options: argparse.Namespace) -> Report:
 
 
 def _write_shaders(plan: sd.Plan, folder: Path) -> dict[sd.Dispatch, str]:
-    """The file of each dispatch. Their names sort in the plan's order."""
+    """Write a file for each dispatch, and return the names, which sort in the plan's order."""
     folder.mkdir(parents=True, exist_ok=True)
     dispatches, files = plan.dispatches, {}
     digits = len(str(len(dispatches)))

@@ -16,7 +16,7 @@ from sdgraph.cli.report import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The model, its inputs or their sizes, how to time it, and the device."""
+    """Add the arguments for the model, its inputs or their sizes, the timing and the device."""
     add_model_arguments(parser)
     add_feed_arguments(parser)
     parser.add_argument(
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> Report:
-    """The JSON and the trace keep the plan's order."""
+    """Profile a run. The text has the slowest first; the JSON and the trace keep plan order."""
     if options.trace and options.trace.suffix.lower() != ".json":
         raise sd.ConfigError(f"--trace must end in .json, got {options.trace}")
     graph = load_model(options)
@@ -63,7 +63,7 @@ def main(options: argparse.Namespace) -> Report:
 
 
 def _dummy_input(x: sd.Variable, shape: tuple[int, ...]) -> Array:
-    """Fractions, or else ones: a mask of zeros would let attention skip its work."""
+    """Random floats, or ones for other dtypes: a mask of zeros would let attention skip work."""
     if x.dtype.kind == "f":
         return np.random.default_rng(0).random(shape).astype(x.dtype)
     return np.ones(shape, x.dtype)

@@ -1,4 +1,4 @@
-"""What a subcommand has to say, for a person and for a script."""
+"""The output of a subcommand, as text and as JSON data."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple

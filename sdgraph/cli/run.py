@@ -16,7 +16,7 @@ from sdgraph.serialization.npz import is_member_name, write_archive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The model, its inputs, where the outputs go, and the device."""
+    """Add the arguments for the model, its inputs, the file of outputs and the device."""
     add_model_arguments(parser)
     parser.add_argument("--inputs", type=Path, metavar="FILE.npz", help="an array for each input")
     parser.add_argument("--save", type=Path, metavar="FILE.npz", help="write the outputs by name")
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> Report:
-    """The values are printed only if they are not saved."""
+    """Run the model. The values are printed only if they are not saved."""
     graph = load_model(options)
     outputs = outputs_of(graph)
     if options.save:

@@ -10,13 +10,13 @@ from sdgraph.cli.report import Report, type_lines, type_record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The model, and where to draw it."""
+    """Add the arguments for the model and its picture."""
     add_model_arguments(parser)
     add_picture_argument(parser)
 
 
 def main(options: argparse.Namespace) -> Report:
-    """The inputs and outputs come last, where they stay on the screen."""
+    """Describe the model. Its inputs and outputs come last, where they stay on the screen."""
     graph = load_model(options, trainable=True)
     outputs = outputs_of(graph) if graph.nodes else {}
     data = {

@@ -97,7 +97,7 @@ def _defaults(q: Variable, k: Variable, v: Variable, given: Mapping[str, Any]) -
 @register_config("init.per_head")
 @dataclass(frozen=True)
 class PerHead(Initializer):
-    """A dense layer's matrix, cut into `(heads, outputs, inputs)`, so that its fans are right.
+    """Draws a dense layer's matrix, for the right fans, and cuts it to `(heads, outputs, inputs)`.
 
     The heads divide the matrix's inputs if it `joins` them, and otherwise its outputs.
     """

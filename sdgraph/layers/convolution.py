@@ -58,7 +58,7 @@ def _configure(
 def _depthwise_weight(
     own: Parameters, name: str, shape: tuple[int, ...], init: Initializer | None
 ) -> Variable:
-    """By default, Glorot's rule with the fans of one channel, which the shape does not show."""
+    """A depthwise filter. Its default is Glorot uniform, with the fans of a single channel."""
     *kernel, _, multiplier = shape
     bound = math.sqrt(6 / (math.prod(kernel) * (1 + multiplier)))
     roles = axis_roles.convolution(len(kernel), depthwise=True)

@@ -17,7 +17,7 @@ from sdgraph.graph.variable import Variable
 
 @dataclass(frozen=True)
 class Parameters:
-    """The parameters and states of one call of a layer."""
+    """Creates the parameters and states of one call of a layer, or finds them for `reuse`."""
 
     graph: Graph
     dtype: DType

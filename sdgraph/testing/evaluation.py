@@ -1,4 +1,4 @@
-"""The unusual ways in which the checks evaluate a graph: without updates, widened, over garbage."""
+"""How the checks evaluate ops and graphs: without updates, in float64, in poisoned buffers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -128,7 +128,7 @@ def _widen(node: Node, inputs: Variables) -> Variables:
 
 
 def run_poisoned(executor: Executor, feeds: Feeds | None, byte: int) -> Any:
-    """Run with every temporary and output full of `byte` first. Floats of 255s are NaN."""
+    """Fill every temporary and output with `byte`, then run. Floats made of 255s are NaN."""
     runner = executor.runner
     if isinstance(runner, GpuRunner):
         gpu, bound = executor.device.gpu, runner.prepare(runner.convert(feeds)).bound

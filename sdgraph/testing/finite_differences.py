@@ -1,4 +1,4 @@
-"""Finite differences that know how far they can be trusted.
+"""Finite differences, with an estimate of their own error.
 
 A step is chosen by the estimate of its own error, and never by how well it agrees with the gradient
 under test.
@@ -25,7 +25,7 @@ _STEPS = (3.0, 1.0, 0.2, 0.03)
 
 
 class Derivative(NamedTuple):
-    """A derivative along a direction, with the error from curvature or kinks, and from rounding."""
+    """A directional derivative, with its truncation error (curvature, kinks) and rounding error."""
 
     value: float
     truncation: float
@@ -38,7 +38,7 @@ class Derivative(NamedTuple):
 
 
 class Differences:
-    """The weighted elements of `outputs`, as a function of a shift of the variable `x`.
+    """Differentiates a weighted sum of `outputs` numerically, by shifting the variable `x`.
 
     It is evaluated in float64 where the ops allow, and otherwise on `device` as it was declared.
 
@@ -120,13 +120,13 @@ def typical_size(array: Array) -> float:
 
 
 def coarsest_precision(outputs: Variables) -> float:
-    """The spacing of the narrowest float that goes into `outputs`."""
+    """The machine epsilon of the narrowest float that goes into `outputs`."""
     variables = needed_variables(outputs)
     return max(float(np.finfo(x.dtype).eps) for x in variables if x.dtype.kind == "f")
 
 
 def _precision(widened: Float64Evaluator, shift: Variable, value: Array) -> float | None:
-    """The precision that is left after any reference that rounds; None if one refuses float64."""
+    """The epsilon of a float64 run: float32's if a reference rounds, None if one refuses."""
     noise = np.random.default_rng(0).normal(size=(2, *value.shape)) * typical_size(value)
     try:
         first, second = (widened.run(shift, 1e-3 * each, everything=True) for each in noise)

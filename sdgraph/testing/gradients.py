@@ -141,7 +141,7 @@ def _weighted_sum(y: Variable, weight: Array) -> Variable:
 def _worst_element(
     function: Differences, gradient: Array, direction: Array
 ) -> tuple[tuple[int, ...], float]:
-    """An element that is to blame, found by halving, and its finite difference."""
+    """The index of a wrong element of `gradient`, found by bisection, and its finite difference."""
 
     def measure(positions: Array) -> tuple[float, float]:
         part = np.zeros(direction.shape)

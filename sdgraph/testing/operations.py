@@ -109,7 +109,7 @@ def _check_types(op: Op, outputs: Variables, expected: Sequence[Array]) -> None:
 
 
 def _check_symbolic_shapes(op: Op, data: Sequence[Array], expected: Sequence[Array]) -> None:
-    """An op may refuse symbolic sizes, but not get them wrong, as a test by `==` can."""
+    """Check shape inference with symbolic sizes. An op may refuse them, but not be wrong."""
     sizes = {f"n{size}": size for x in data for size in x.shape}
     shapes = [[1 if size == 1 else f"n{size}" for size in x.shape] for x in data]
     try:
@@ -140,7 +140,7 @@ def _nearby_results(op: Op, data: Sequence[Array]) -> list[list[Array]]:
 def _default_atol(
     wanted: Array, nearby: Sequence[Array], data: Sequence[Array], rtol: float
 ) -> Array | float:
-    """Where large terms cancel, any order of adding them is off by their rounding, not its own."""
+    """A tolerance that grows with the effect of rounding the inputs, as where terms cancel."""
     wide = wanted.astype(float64)
     with np.errstate(invalid="ignore"):
         change = np.nan_to_num(np.max([np.abs(result - wide) for result in nearby], axis=0))

@@ -28,7 +28,7 @@ def check_rules(op: Op, data: Sequence[Array], device: Device) -> None:
 
 
 def _check_tangents(op: Op, data: Sequence[Array], device: Device) -> None:
-    """Compares them with central differences in float64, along a random direction."""
+    """Compare `tangent_rule` with central differences in float64, along a random direction."""
     rng, count = np.random.default_rng(0), len(data)
     floats = [x.dtype.kind == "f" for x in data]
     tangents = [
@@ -54,7 +54,7 @@ def _check_tangents(op: Op, data: Sequence[Array], device: Device) -> None:
 
 
 def _check_batch(op: Op, data: Sequence[Array], batched: list[bool], device: Device) -> None:
-    """Compares it with the op on each row. The rows have the same numbers in other orders."""
+    """Compare `batch_rule` with the op on each row. The rows are rotations of the data."""
     pairs = list(zip(data, batched, strict=True))
     rows = [[np.roll(x, n * many) for x, many in pairs] for n in range(_ROWS)]
     results = [_run(op.apply, row, device) for row in rows]

@@ -32,7 +32,7 @@ _Series = tuple[tuple[str, tuple[float, ...]], ...]
 
 @dataclass(frozen=True)
 class _Document(Config):
-    """A trainer, but for its states' values. Those are in the file as `<scope>/<state>`."""
+    """The JSON that describes a trainer. Its states are tensors named `<scope>/<state>`."""
 
     loss: str
     scope: str
@@ -54,7 +54,7 @@ class _Document(Config):
 
 
 class Saved(NamedTuple):
-    """A trainer as a checkpoint has it."""
+    """All that is read from a checkpoint to rebuild one trainer."""
 
     setup: Setup
     states: Mapping[str, Variable]
@@ -72,7 +72,7 @@ class Saved(NamedTuple):
 
 
 def write(path: PathLike, logs: StepLog | Mapping[str, StepLog]) -> None:
-    """Write the trainers with these logs. It replaces the file at `path`, or leaves it whole."""
+    """Save the trainers that own these logs. If that fails, the old file stays whole."""
     several = logs if isinstance(logs, Mapping) else {"": logs}
     graph = next(iter(several.values())).stepper.workspace.graph
     scopes = dict(zip(several, _free_scopes(graph), strict=False))
@@ -144,7 +144,7 @@ def _name(x: Variable) -> str:
 
 
 def _decode(data: Any, graph: Graph, states: dict[str, Variable]) -> Saved:
-    """One trainer, whose states it removes from `states`."""
+    """Decode one trainer's document, and move its states out of `states`."""
     document = _Document.from_properties(data, graph)
     setup = Setup(
         graph[document.loss],

@@ -282,7 +282,7 @@ class Trainer:
     def _validator(
         self, source: DataSource | None, measures: Measures
     ) -> tuple[Callable[[], dict[str, float]], list[str]]:
-        """What follows an epoch's last step, and the names of the values that it gives."""
+        """The function that validates after each epoch, and the names of its results."""
         norm = [self.gradient_norm]  # validation has no gradient
         kept = self._measures_of(
             {k: x for k, x in measures.metrics.items() if not depends_on(x, norm)}
@@ -307,7 +307,7 @@ class Trainer:
         )
 
     def _broadcast_states(self) -> None:
-        """Running statistics follow each rank's own rows. The first rank's are those that count."""
+        """Give every rank the running statistics of rank 0, since each has seen other rows."""
         self._ranks.broadcast(dict.fromkeys(update.state for update in self.graph.updates))
 
     def _measures_of(self, metrics: Metrics | None) -> Measures:

@@ -27,7 +27,7 @@ from sdgraph.train.loop.data import Rows
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """What a batch's value of a scalar counts for.
+    """The weight of a batch, when a scalar such as the loss is averaged over batches.
 
     Attributes:
         value: a scalar variable, or None for the number of rows.
@@ -151,7 +151,7 @@ class Weighting:
         return [self._primitive(node, forms, y) for y in node.outputs]
 
     def _primitive(self, node: Node, forms: list[_Form], output: Variable) -> _Form:
-        """The form of any output but a mean's quotient."""
+        """The form of a primitive op's output, where that is not the quotient of a mean."""
         mixed = {n for n, form in enumerate(forms) if form.mixes_rows}
         groups = node.op.linear_in(node.inputs)
         terms = next(([forms[n] for n in group] for group in groups if mixed <= set(group)), [])

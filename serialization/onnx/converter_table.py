@@ -35,12 +35,12 @@ _Option = TypeVar("_Option")
 
 
 class DeclinedError(UnsupportedError):
-    """A converter does not cover this form of its op. The standard's function body may."""
+    """A converter does not cover this form of its op, so the standard's function body is tried."""
 
 
 @dataclass(frozen=True)
 class Converter:
-    """One row of the table.
+    """A converter function, with what constant folding needs to know of its op.
 
     Attributes:
         folds: whether the op may be computed on the host, when its inputs are known.
@@ -108,7 +108,7 @@ FIRST = slice(1)
 
 
 def option(options: Mapping[Any, _Option], name: Any) -> _Option:
-    """What an attribute's value chooses."""
+    """`options[name]`, for an attribute's value. One that is not listed is unsupported."""
     if name not in options:
         raise UnsupportedError(f"{name!r} is not supported, only {list(options)}")
     return options[name]

@@ -80,7 +80,7 @@ def _by_name(outputs: Any) -> dict[str, Variable]:
 
 
 class _ModelBuilder:
-    """The model's inputs, initialisers and outputs."""
+    """Collects the model's inputs, initialisers and outputs."""
 
     def __init__(self, declared: Program) -> None:
         self.declared, self.writer = declared, Writer(self._size)
@@ -100,7 +100,7 @@ class _ModelBuilder:
         return self._leaves[leaf]
 
     def _size(self, name: str) -> Tensor:
-        """A symbol's value. A placeholder is added for its shape only if no input has the size."""
+        """A symbol's value, from an input's shape. If none has it, a placeholder becomes one."""
         graph = self.declared.graph
         for x in (*self._leaves, *self.declared.leaves(), *graph.placeholders):
             if name in (axes := _symbol_axes(x)):
@@ -109,7 +109,7 @@ class _ModelBuilder:
         raise UnsupportedError(f"the size {name!r} is needed, but no placeholder has it")
 
     def with_size_checks(self, results: list[Tensor]) -> list[Tensor]:
-        """The results, with run-time checks of our rules on sizes, where ONNX would broadcast."""
+        """The results, with run-time checks of the sizes that ONNX would silently broadcast."""
         known = {name for x in self._leaves for name in _symbol_axes(x)}
         conditions, messages = [], []
         for (left, right, exact, message), node in self.declared.requirements:
@@ -124,7 +124,7 @@ class _ModelBuilder:
         return [checked(result, condition, "; or ".join(messages)[:1000]) for result in results]
 
     def add_output(self, name: str, variable: Variable, result: Tensor) -> None:
-        """Return `result` as `name`. Only a placeholder or weight itself may have its name."""
+        """Add `result` as the output `name`. An input's or weight's name is for that leaf only."""
         graph = self.declared.graph
         if name in graph and graph[name] in self._leaves:
             if graph[name] is not variable:

@@ -1,4 +1,4 @@
-"""Computes on the host what is known at import: small constants, and arithmetic on shapes.
+"""Constant folding at import: small constants, and arithmetic on shapes, run on the host.
 
 No op is written twice. A fold builds the op's converter in a scratch graph and runs it with NumPy.
 For an op that only rearranges elements, symbolic dims go through it as numbered tokens.

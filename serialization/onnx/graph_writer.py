@@ -53,12 +53,12 @@ class Tensor:
     def op(
         self, op_type: str, *others: Tensor, dtype: DTypeLike | None = None, **attributes: Any
     ) -> Tensor:
-        """The only output of a node whose first input is this. By default it has this dtype."""
+        """Apply an op with this as its first input. The output has this dtype by default."""
         result = self.dtype if dtype is None else np.dtype(dtype)
         return self.writer.add(op_type, [self, *others], [result], **attributes)[0]
 
     def like(self, term: Term) -> Tensor:
-        """`term` as a tensor."""
+        """A number or a size as a tensor of this one's dtype. A tensor is returned as it is."""
         if isinstance(term, Dim):
             return self.writer.size(term).cast(self.dtype)
         return term if isinstance(term, Tensor) else self.writer.constant(term, self.dtype)
@@ -82,7 +82,7 @@ class Tensor:
         return self.op("Expand", self.writer.sizes(shape)) if shape else self
 
     def transpose(self, axes: Sequence[int]) -> Tensor:
-        """With its axes in this order. Two in a row become one, or none."""
+        """A `Transpose`. One that follows another is merged with it."""
         if self.maker and self.maker.op_type == "Transpose" and (source := self.maker.inputs[0]):
             return source.transpose([self.maker.attributes["perm"][axis] for axis in axes])
         return self if list(axes) == sorted(axes) else self.op("Transpose", perm=tuple(axes))
@@ -162,7 +162,7 @@ class Writer:
         dtypes: Sequence[DType],
         **attributes: Any,
     ) -> Sequence[Tensor]:
-        """A node's outputs. An attribute that is None is left out."""
+        """Add a node, or find an equal one, and return its outputs. None omits an attribute."""
         attributes = {name: value for name, value in attributes.items() if value is not None}
         key = (op_type, *inputs, *((name, _key(value)) for name, value in attributes.items()))
         for body in self._open:
@@ -231,7 +231,7 @@ class Writer:
             return first.op("Concat", *rest, axis=0) if rest else first
 
     def count(self, length: Size) -> Tensor:
-        """The int64s from 0 up to `length`."""
+        """The int64 vector `arange(length)`."""
         with self.at_depth(0):
             return self.constant(0).op("Range", self.size(length), self.constant(1))
 

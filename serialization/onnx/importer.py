@@ -128,7 +128,7 @@ def _add_inputs(
 
 
 def _given(name: str, data: ArrayLike, declared: DeclaredShape | None, dtype: DType) -> Array:
-    """A value as a new array. One that outgrows its file is unpacked only if it fits the input."""
+    """Copy a value from `values=`. A heavily compressed one is unpacked only if it fits."""
     if isinstance(data, Member) and data.outgrows_file and declared is not None:
         pairs = zip(declared, data.shape, strict=False)
         if len(declared) != len(data.shape) or any(isinstance(n, int) and n < m for n, m in pairs):
@@ -195,7 +195,7 @@ def _is_trainable(weight: Weight) -> bool:
 
 
 def _name_results(scope: Scope, source: GraphProto) -> None:
-    """Name the outputs, then each value in between that has a variable of its own."""
+    """Give the outputs their ONNX names, and then the intermediate variables theirs."""
     graph = scope.model.graph
     named = {
         leaf for leaf in graph.leaves if (x := scope.names.get(leaf.name)) and x.computed is leaf

@@ -1,4 +1,4 @@
-"""Takes a program down to the ops that have exporters, and no further. Training mode is off."""
+"""Expands a program until every op has an exporter, and no further. Training mode is off."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -22,14 +22,14 @@ from sdgraph.serialization.onnx.exporters.table import REWRITES, has_exporter
 
 
 def lower(program: Program) -> Program:
-    """The mode is folded first too, since it decides whether a batch norm can leave whole."""
+    """The program in exportable ops. Folding comes first, so a batch norm can stay one op."""
     program = rewrite(fold(program, training=False), partial(_expand, program))
     program = cse(fold(program, training=False))
     return prune(rewrite(lower_loops(program, lower), partial(_lower_branches, program)))
 
 
 def require_exporters(program: Program) -> None:
-    """Raise one `UnsupportedError` that lists every op of a lowered program that cannot leave."""
+    """Raise one `UnsupportedError` that lists every op of a lowered program with no exporter."""
     missing = {n.op.name: n for n in _all_nodes(program) if not has_exporter(n.op, n.inputs)}
     if missing:
         raise UnsupportedError(

@@ -41,7 +41,7 @@ Values = Sequence[Value | None]
 
 @dataclass
 class Import:
-    """What all the scopes of one model share."""
+    """The state that all the scopes of one import share."""
 
     graph: Graph
     path: Path | None
@@ -58,7 +58,7 @@ class Import:
 
 @dataclass(frozen=True)
 class Scope:
-    """The names that some nodes can see.
+    """The names that are visible in a graph, a subgraph or a function.
 
     Attributes:
         arguments: the attributes of the function call that the nodes are inside.
@@ -224,7 +224,7 @@ def _describe(node: NodeProto) -> str:
 
 @contextmanager
 def _naming_the_node(node: NodeProto) -> Iterator[None]:
-    """Name the node in an error. Converters trust a model to be valid, and trip if it is not."""
+    """Put the node's name in any error. An ordinary Python error means that the node is invalid."""
     try:
         yield
     except LimitError as error:

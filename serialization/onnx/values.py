@@ -1,4 +1,4 @@
-"""What a name of the model stands for while it is imported.
+"""The values of an ONNX model while it is imported.
 
 A value may be known on the host, as constants and shapes are, or be a variable, or both. A known
 value adds nothing to the graph until an op needs it as a variable.
@@ -44,7 +44,7 @@ class NotKnownError(UnsupportedError):
 
 @dataclass(eq=False)
 class Weight:
-    """A float initialiser. It is `fixed` once something relies on the value that it has now."""
+    """A float initialiser. It is `fixed`, and never trained, once the import has used its value."""
 
     variable: Variable
     fixed: bool = False
@@ -111,12 +111,12 @@ class Value:
         return self.known is not None and not self.is_symbolic and not self.weights
 
     def variable(self) -> Variable:
-        """The value in the graph."""
+        """The value as a variable. Its dtype must be one that a graph can hold."""
         require_supported(self.dtype)
         return self.widened()
 
     def widened(self) -> Variable:
-        """The value in the graph, in a wider dtype if the graph cannot hold its own."""
+        """The value as a variable, in a wider dtype if a graph cannot hold its own."""
         if self.computed is not None:
             return self.computed
         assert self.known is not None
@@ -175,7 +175,7 @@ class Value:
 
 
 class ValueList(Value):
-    """One of ONNX's sequences. Its length is known at import."""
+    """An ONNX sequence. Its length must be known at import."""
 
     def __init__(self, graph: Graph, items: Sequence[Value]) -> None:
         super().__init__(graph, np.dtype(object), ())

@@ -1,4 +1,4 @@
-"""What a file holds of a trainer, whose variables are on an overlay and not in the graph."""
+"""How a checkpoint holds a trainer's variables, which are on an overlay and not in the graph."""
 
 from collections.abc import Mapping, Sequence
 
@@ -24,7 +24,7 @@ def trainer_variables(
 
 
 def extract_states(graph: Graph, private: Sequence[Variable]) -> dict[str, Variable]:
-    """A loaded checkpoint's states by name. They leave the graph, unless it uses them."""
+    """A loaded checkpoint's trainer states by name. Those that the graph never uses leave it."""
     used = {x for node in graph.nodes for x in node.inputs}.union(graph.outputs, *graph.updates)
     unused = {x for x in private if x.kind == "state"} - used
     graph.leaves[:] = [leaf for leaf in graph.leaves if leaf not in unused]

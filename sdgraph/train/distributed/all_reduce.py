@@ -16,7 +16,7 @@ _BUCKET_ELEMENTS = 1 << 22
 
 
 class GradientAllReduce:
-    """Stands between the run that computes a rank's gradients and the run that uses the average.
+    """Averages gradients over ranks, between the run that computes them and the run that updates.
 
     Attributes:
         outgoing: the buckets of this rank's weighted gradients and its weight, for the first run.
@@ -50,7 +50,7 @@ class GradientAllReduce:
         return [ops.reshape(total, term.shape) for total, term in zip(sums, terms, strict=True)]
 
     def reduce_buckets(self, buckets: Sequence[Array]) -> None:
-        """Fill the incoming states, given the values of this rank's outgoing buckets."""
+        """All-reduce the values of the `outgoing` buckets into the `incoming` states."""
         for state, bucket in zip(self.incoming, buckets, strict=True):
             state.value = self._ranks.sum(bucket)
 

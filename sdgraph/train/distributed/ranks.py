@@ -30,7 +30,7 @@ _PIECE_BYTES = 1 << 30
 
 
 class Ranks:
-    """An mpi4py communicator, or none."""
+    """The collective operations of an mpi4py communicator. With None, they do nothing."""
 
     def __init__(self, comm: Any) -> None:
         if comm is not None and not hasattr(comm, "Allreduce"):
@@ -72,7 +72,7 @@ class Ranks:
             self._comm.Barrier()
 
     def sum(self, array: Array) -> Array:
-        """The sum of every rank's vector."""
+        """All-reduce: the sum of every rank's vector."""
         if self.size == 1:
             return array
         total = np.empty_like(array)
@@ -93,7 +93,7 @@ class Ranks:
         return dict(zip(sums, np.split(total, ends), strict=False))
 
     def start(self, graph: Graph, states: Iterable[Variable], settings: object) -> None:
-        """Give every rank the first one's values and seed, and random numbers of its own."""
+        """Copy rank 0's weights and seed to every rank, and give each its own random numbers."""
         if self.size > 1:
             stored = [leaf for leaf in graph.leaves if leaf.kind in ("parameter", "state")]
             stored += states
@@ -118,7 +118,7 @@ class Ranks:
                     variable.value = value
 
     def require_same(self, source: DataSource) -> None:
-        """Ranks that sharded different arrays would each skip a part of their own."""
+        """Raise unless all ranks have the same arrays, since each takes only its shard of them."""
         if self.size > 1 and not self._all_equal(_fingerprint(source)):
             raise FeedError(
                 "every rank must pass the same arrays, batch_size and shuffle, since each takes "

@@ -32,14 +32,14 @@ class ShortDataError(FeedError):
 
 
 def require_count(name: str, value: object, least: int = 1) -> int:
-    """An argument that must be a whole number."""
+    """The argument `name` as an int. It must be a whole number of at least `least`."""
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ConfigError(f"{name} must be an int of at least {least}, got {value!r}")
     return int(value)
 
 
 class InputOrder:
-    """Which placeholder each item of a batch is for."""
+    """Maps the items of a tuple or a list to the placeholders that they feed."""
 
     def __init__(self, graph: Graph, inputs: Inputs) -> None:
         self._graph, self._given = graph, inputs is not None
@@ -86,7 +86,7 @@ class InputOrder:
 
 
 class Rows:
-    """Where the feeds of some outputs have their rows.
+    """The batch axis of the placeholders that some outputs read.
 
     It is the dim named "batch", or else the first axis of the first placeholder in which that
     varies, or else of the first placeholder. Outputs that read no such placeholder have one row.
@@ -103,7 +103,7 @@ class Rows:
         self.size: Size = 1 if self.placeholder is None else self.placeholder.shape[self.axis]
 
     def count(self, feeds: Feeds | None) -> int:
-        """The rows of one batch. Feeds that do not tell are left for the executor to refuse."""
+        """The number of rows in a batch. Bad feeds count as 1, and the executor refuses them."""
         data = by_placeholder(self.graph, feeds).get(self.placeholder)  # type: ignore[arg-type]
         if data is not None and not hasattr(data, "shape"):
             data = _indexable(self.placeholder, data)
@@ -114,7 +114,7 @@ class Rows:
 
 
 class Batch(NamedTuple):
-    """Feeds, their rows, and the position in the epoch after them."""
+    """One batch: its feeds, its number of rows, and the position in the epoch after it."""
 
     feeds: Feeds
     rows: int
@@ -122,7 +122,7 @@ class Batch(NamedTuple):
 
 
 class ArraySource:
-    """Arrays with one row for each example. A position is a number of rows."""
+    """Batches cut from arrays that have a row for each example. A position counts rows."""
 
     def __init__(self, data: Feeds, rows: Rows, batch_size: int, shuffle: bool) -> None:
         given = {x: _indexable(x, each) for x, each in by_placeholder(rows.graph, data).items()}
@@ -144,7 +144,7 @@ class ArraySource:
             )
 
     def remaining(self, position: int) -> int | None:
-        """The batches from a position to the end."""
+        """The number of batches from `position` to the end."""
         return math.ceil((self.length - position) / self.batch_size)
 
     def batches(self, epoch: int, position: int, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
@@ -161,7 +161,7 @@ class ArraySource:
 
 
 class IterableSource:
-    """Data that is in batches already, and this rank's own. A position is a number of batches."""
+    """Batches taken from an iterable, of which each rank has its own. A position counts batches."""
 
     description = "an iterable of feeds"
 
@@ -171,14 +171,14 @@ class IterableSource:
         self.taken = 0
 
     def remaining(self, position: int) -> int | None:
-        """The batches from a position to the end, if that is known."""
+        """The number of batches from `position` to the end, if that is known."""
         try:
             return len(self.data) - position if isinstance(self.data, Sized) else None
         except TypeError:  # PyTorch's DataLoader has a `__len__` even where it has no length
             return None
 
     def batches(self, epoch: int, position: int, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
-        """The batches after a position, which it reaches by reading those before."""
+        """The batches after `position`. Those before it are read and dropped."""
         end = taken = self.taken
         self.taken = 0
         for end, batch in enumerate(self.data, taken + 1):
@@ -203,7 +203,7 @@ DataSource = ArraySource | IterableSource
 def as_source(
     data: Data, order: InputOrder, rows: Rows, batch_size: int, shuffle: bool = False
 ) -> DataSource:
-    """Check the data as far as that is possible without reading it."""
+    """Wrap the data in its kind of source, and check what can be checked without reading it."""
     batch_size = require_count("batch_size", batch_size)
     if _is_array(data):
         data = (data,)
@@ -225,7 +225,7 @@ def _is_array(data: Any) -> bool:
 
 
 def _indexable(placeholder: Variable | None, data: Any) -> Any:
-    """What has a shape is not read, since it may be a file. pandas would index by label."""
+    """The data in a form that is indexed by row number. An array is not read: it may be a file."""
     if hasattr(data, "tocsr"):  # SciPy's other formats give rows slowly, or not at all
         return data.tocsr()
     if hasattr(data, "iloc"):
@@ -264,6 +264,6 @@ def _common_length(columns: Mapping[Variable, Any], rows: Rows) -> int:
 
 
 def _as_index(rows: Any) -> Any:
-    """A slice where the sorted rows are neighbours, since that copies nothing."""
+    """Sorted row numbers as an index: a slice if they are consecutive, which copies nothing."""
     first = int(rows[0]) if len(rows) else 0
     return rows if len(rows) and rows[-1] - first >= len(rows) else slice(first, first + len(rows))

@@ -54,5 +54,5 @@ class History(dict[str, list[float]]):
 
 
 def describe(values: Mapping[str, float]) -> str:
-    """Values on one line."""
+    """Named values as one line of text."""
     return ", ".join(f"{name} {value:.4g}" for name, value in values.items())

@@ -30,7 +30,7 @@ def _run_all(executor: Executor, batches: Iterable[Batch]) -> Iterator[Pending]:
 
 
 def check_first_batch(outputs: Sequence[Variable], source: ArraySource) -> None:
-    """Raise now what running the first batch would raise of its keys, dtypes and shapes."""
+    """Raise now if the first batch has wrong keys, dtypes or shapes, and not after an epoch."""
     declared = select(outputs[0].graph, outputs, {})
     signature = Signature(declared, lower(declared, training=False))
     signature.sizes(signature.shapes(next(source.batches(0, 0)).feeds))
@@ -39,7 +39,7 @@ def check_first_batch(outputs: Sequence[Variable], source: ArraySource) -> None:
 def evaluate(
     executor: Executor, measures: Measures, source: DataSource, ranks: Ranks
 ) -> dict[str, float]:
-    """The measures over all ranks' rows. `executor` computes their statistics."""
+    """The loss and the metrics over the data of all ranks. `executor` gives their statistics."""
     ranks.require_same(source)
     sums = measures.sums([np.zeros(static(x.shape)) for x in measures.statistics], 0)
     for run in _run_all(executor, source.batches(0, 0, ranks.rank, ranks.size)):
@@ -48,7 +48,7 @@ def evaluate(
 
 
 def require_rows(outputs: Sequence[Variable], rows: Rows) -> None:
-    """An axis of fixed length holds no rows, even where it is as long as a batch."""
+    """Raise unless each output has the batch as its first axis. A static axis is no batch."""
     for output in outputs:
         if not output.ndim or (isinstance(output.shape[0], int) and not isinstance(rows.size, int)):
             raise ShapeError(

@@ -34,7 +34,7 @@ _TOLERANCE = 1e-6
 
 
 def add_sums(total: Sums, more: Sums) -> None:
-    """Add `more` to `total`. A name that now has another kind of metric starts again."""
+    """Add `more` to `total` in place. A sum whose length has changed is replaced."""
     for name, vector in more.items():
         known = name in total and total[name].shape == vector.shape
         total[name] = total[name] + vector if known else vector
@@ -55,7 +55,7 @@ class _Mean:
 
 
 class _Formula:
-    """The nodes between some totals and a metric, copied to a graph in which the totals are fed."""
+    """A metric that is computed from totals. Its nodes are copied to a graph that is fed them."""
 
     def __init__(self, metric: Variable, totals: list[Variable]) -> None:
         self.statistics, graph = totals, Graph()
@@ -108,7 +108,7 @@ class WeightCheck:
         return terms
 
     def warn_if_wrong(self, sums: Sums) -> None:
-        """Warn if the batches that were added to `sums` leave the weight in doubt."""
+        """Warn if the batches in `sums` show that the weight may be wrong."""
         if not self._warned and any(map(self._in_doubt, (sums, self._all_batches or {}))):
             self._warned = True
             warnings.warn_explicit(
@@ -129,7 +129,7 @@ class WeightCheck:
 
 
 class Measures:
-    """The loss and some metrics. Making them adds nodes to the current tape.
+    """Computes the loss and some metrics over many batches. Making it adds nodes to the tape.
 
     Attributes:
         statistics: the variables to compute for each batch. The first is the loss.
@@ -144,7 +144,7 @@ class Measures:
         self.statistics += check.weight.proportional
 
     def sums(self, arrays: Sequence[Array], rows: int) -> Sums:
-        """What a batch adds, given the values of `statistics`. One with no rows adds zeros."""
+        """A batch's terms of the running sums, from its `statistics`. With no rows, zeros."""
         remaining = iter(arrays)
         sums = {
             name: part.sums([next(remaining) for _ in part.statistics], rows)
@@ -154,12 +154,12 @@ class Measures:
         return sums if rows else {name: np.zeros_like(vector) for name, vector in sums.items()}
 
     def loss(self, sums: Sums) -> float | None:
-        """The loss alone, if anything has been added to `sums`."""
+        """The loss over the batches in `sums`, or None if there are none yet."""
         self._check.warn_if_wrong(sums)
         return self._parts["loss"].value(sums["loss"]) if sums else None
 
     def values(self, sums: Sums) -> dict[str, float]:
-        """The loss and the metrics, over all that was added to `sums`."""
+        """The loss and the metrics over the batches in `sums`."""
         self._check.warn_if_wrong(sums)
         return {name: part.value(sums[name]) for name, part in self._parts.items() if name in sums}
 

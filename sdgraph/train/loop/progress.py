@@ -8,7 +8,7 @@ from sdgraph.train.loop.history import describe
 
 
 class Progress:
-    """Shows one epoch. True gives a line where there can be no bar, and None gives nothing."""
+    """The progress bar of one epoch. Outside a terminal, `wanted=True` prints one line instead."""
 
     def __init__(self, wanted: bool | None, title: str, batches: int | None) -> None:
         self._wanted, self._title = wanted, title

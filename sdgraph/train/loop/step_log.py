@@ -43,7 +43,7 @@ class Backlog:
         self._bytes = 0
 
     def add(self, batch: Batch, results: list[Any]) -> Pending:
-        """Enter a run."""
+        """Add a run that has been submitted."""
         self.runs.append(Pending(batch.rows, batch.end, results))
         held = [*batch.feeds.values(), *results]
         self._bytes += sum(4 * math.prod(getattr(x, "shape", ())) for x in held)
@@ -65,7 +65,7 @@ class Backlog:
 
 @dataclass
 class EpochProgress:
-    """How far an unfinished epoch has come, in the data that `source` describes."""
+    """How far an unfinished epoch has come. `source` is the description of its data."""
 
     source: str = ""
     position: int = 0
@@ -75,7 +75,7 @@ class EpochProgress:
 
 
 class StepLog:
-    """The finished epochs, and the place in the next."""
+    """The history of the finished epochs, and the progress of the current one."""
 
     def __init__(self, stepper: Stepper, ranks: Ranks) -> None:
         self.history, self.place = History(), EpochProgress()
@@ -99,7 +99,7 @@ class StepLog:
         return StepValues(self, measures, run)
 
     def synchronize(self) -> None:
-        """`catch_up`, and raise the error of a failed check. Only the training thread calls it."""
+        """Call `catch_up`, then raise a failed check's error. For the training thread only."""
         with self._lock.held():
             self.catch_up()
             failure, self._failure = self._failure, None

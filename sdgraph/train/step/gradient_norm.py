@@ -1,4 +1,4 @@
-"""The joint length of some arrays, even where their squares would overflow or vanish.
+"""The global L2 norm of some arrays, even where their squares would overflow or underflow.
 
 One reduction adds up the squares at three scales, which are powers of two and so round nothing. The
 length comes from the greatest scale at which the sum is finite.
@@ -38,7 +38,7 @@ class GlobalNorm:
         self.is_finite = ops.isfinite(self._shrunk)
 
     def clipping(self, limit: float) -> tuple[Variable, Variable]:
-        """Two factors that bring the length down to `limit`. Their product may be too small."""
+        """Two factors that clip the norm to `limit`. As one factor, they might underflow."""
         first = ops.where(self._is_huge, 1 / self._step, ops.ones_like(self.value))
         length = ops.where(self._is_huge, self._shrunk, self.value + _EPSILON)
         return first, ops.minimum(limit / length, 1 / first)

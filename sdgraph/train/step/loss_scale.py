@@ -29,7 +29,7 @@ class LossScale:
         self._good_steps = workspace.state("loss_scale/streak", (), int32)
 
     def updates(self, usable: Variable) -> dict[Variable, Variable]:
-        """The changes after an update whose gradients were `usable`, or were not."""
+        """The new states after a step. `usable` says whether its gradients were finite."""
         good_steps = ops.where(usable, self._good_steps + 1, 0)
         grows = good_steps >= _GROWTH_INTERVAL
         factor = self.factor * ops.where(grows, 2.0, ops.where(usable, 1.0, 0.5))

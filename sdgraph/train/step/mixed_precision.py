@@ -28,7 +28,7 @@ from sdgraph.graph.walk import needed_nodes
 class MixedPrecision:
     """Maps variables to their mixed-precision copies, which have the same dtypes.
 
-    It applies two rules: one opens the layers, and the other rounds the activations.
+    It applies two rules: one expands the layers, and the other rounds the activations.
     """
 
     def __init__(self, loss: Variable) -> None:

@@ -31,7 +31,7 @@ from sdgraph.train.step.updates import StepUpdates, require_finite
 from sdgraph.train.step.workspace import Workspace
 from sdgraph.train.weighting import Weighting
 
-#: What a user says that a batch counts for.
+#: The type of a trainer's `weight` argument.
 BatchWeight = Variable | Dim | float | None
 
 
@@ -68,7 +68,7 @@ class _Runs(NamedTuple):
 
 
 class Stepper:
-    """Takes steps, and counts them as the device does.
+    """Runs training steps, and keeps a copy on the host of the device's count of them.
 
     Attributes:
         steps: the steps submitted. The device's count is less if a check has failed since.
@@ -111,7 +111,7 @@ class Stepper:
         self.read_step_count()
 
     def read_step_count(self) -> None:
-        """Wait for the device, and take over its count. This raises the error of a failed check."""
+        """Wait for the device, and set `steps` to its count. A failed check raises its error."""
         self.steps = int(self.updates.steps.value)
 
     def measures(self, *metrics: tuple[str, Variable]) -> Measures:
@@ -120,7 +120,7 @@ class Stepper:
             return Measures(self._check, dict(metrics), self._weighting)
 
     def executor(self, measures: Measures) -> Executor:
-        """What computes the gradients in a step that changes the parameters."""
+        """The executor that computes the gradients, in a step that changes the parameters."""
         return self._runs_for(measures, True).first
 
     def step(self, feeds: Feeds | None, rows: int, measures: Measures, fetch: bool) -> list[Any]:

@@ -31,7 +31,7 @@ _CHECK_GRADIENT = Check(
 
 
 class StepUpdates:
-    """The two kinds of step, as updates for an executor.
+    """The state updates of the two kinds of step: one that accumulates, and one that applies.
 
     A batch of weight 0 counts for nothing, whatever its gradients are. Any other whose gradients
     are not finite fails the run, unless there is a loss scale, which then skips the update.
@@ -84,7 +84,7 @@ class StepUpdates:
             gradients = {each: _checked(x, ignored) for each, x in gradients.items()}
 
         earlier = self.steps // accumulate - (empty + scale.skipped if scale else empty)
-        # By way of `skips`, the optimisers' scalars are worked out in the kernel that decides it.
+        # Depending on `skips` puts the optimisers' scalars in the kernel that computes it.
         count = cast(ops.where(skips, 1, earlier + 1), self._dtype)
         for number, group in enumerate(groups):
             self.applying |= _unless(skips, self._group_updates(number, group, gradients, count))
@@ -92,7 +92,7 @@ class StepUpdates:
     def _averaged(
         self, gradients: Mapping[Variable, Variable], weight: Variable, excused: Variable | None
     ) -> tuple[Updates, Variable]:
-        """Weighted, so that batches of any sizes give the gradient and the weight of them all.
+        """Accumulate the gradients, and return their weighted mean and the total weight so far.
 
         Sums that wait for a later step are checked now, unless `excused` is None or true.
         """
@@ -143,7 +143,7 @@ def require_finite(x: Variable, what: str) -> Variable:
 
 
 def weighted(gradient: Variable, weight: Variable) -> Variable:
-    """A batch's term in a sum of gradients. That of a mean of nothing is 0, and not NaN."""
+    """`weight * gradient`, but 0 for weight 0, where the gradient of an empty mean is NaN."""
     return ops.where(weight == 0, 0, weight * gradient)
 
 

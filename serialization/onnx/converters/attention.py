@@ -1,7 +1,7 @@
-"""Attention: the standard's op, and the same thing as exporters spell it out.
+"""Attention: the `Attention` op, and the same pattern written with `MatMul` and `Softmax`.
 
 Both become `nn.attention`, which never stores the scores. A query that may see no key gives zeros,
-where the spelled-out softmax would give NaN.
+where a plain softmax would give NaN.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Reading and writing at positions that are data. One that is out of range fails the run."""
+"""Gathers and scatters, whose indices are data. An index out of range fails the run."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Reading an image between its pixels.
+"""Image resampling: `Resize`, `Upsample` and `GridSample`.
 
 `Resize` finds each source position as an exact ratio of integers, so rounding never picks another
 pixel on another device.

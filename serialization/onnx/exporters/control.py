@@ -1,4 +1,4 @@
-"""A branch leaves as `If`, and a loop as `Loop`. Their bodies read outer tensors by name."""
+"""Exports a branch as `If`, and a loop as `Loop`. Their bodies read outer tensors by name."""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,6 @@
 """Convolution, pooling and resizing, as ONNX's own ops with channels first.
 
-What those cannot say, such as the weights' gradient, is expanded, and its views leave as gathers.
+What those cannot express, such as the weights' gradient, is expanded, and its views become gathers.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Elementwise ops. Where ONNX lacks one, or leaves its edge cases open, a formula keeps ours."""
+"""Elementwise ops. Where ONNX lacks one, or leaves its edge cases open, a formula is written."""
 
 import math
 from collections.abc import Callable

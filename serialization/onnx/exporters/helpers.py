@@ -1,4 +1,4 @@
-"""What several exporters need, and ONNX has no one op for."""
+"""Formulas that several exporters need, and for which ONNX has no single op."""
 
 import functools
 import math

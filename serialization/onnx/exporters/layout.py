@@ -1,4 +1,4 @@
-"""Ops that make elements from nothing, or only move them."""
+"""Ops that create arrays, or that only move elements: views, gathers and scatters."""
 
 from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import int32, int64

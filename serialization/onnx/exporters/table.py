@@ -37,7 +37,7 @@ class Call(NamedTuple):
 
 
 class Exporter(NamedTuple):
-    """`covers` takes an op and its inputs. Where it says no, the op is expanded."""
+    """An exporter function. Where `covers(op, *inputs)` is false, the op is expanded instead."""
 
     function: Callable[..., Tensor | Sequence[Tensor]]
     covers: Callable[..., bool]
