@@ -148,6 +148,31 @@ def _sigmoid_slope(x: Array) -> Array:
     return _sigmoid(x) * _sigmoid(-x)
 
 
+def _sigmoid_gradient(g: Variable, x: Variable, y: Variable) -> Variable:
+    """The slope from `x` keeps its digits where `y` rounds to 1, but it is not always safe.
+
+    The cotangent of a loss such as `log(1 - y)` is divided by the rounded `1 - y`, which only a
+    slope made from the same `y` cancels. With the exact one, a gradient of 1 would come out as 1e4.
+    """
+    return g * (y * (1 - y) if _may_depend_on(g, y) else sigmoid_slope(x))
+
+
+def _may_depend_on(cotangent: Variable, y: Variable) -> bool:
+    """Whether it reads `y`, any other result of the forward pass, or a subgraph's argument."""
+    pending, seen = [cotangent], set()
+    while pending:
+        variable = pending.pop()
+        node = variable.node
+        if node is None and not variable.tape.lasting:
+            return True
+        if node is not None and node.inputs and node not in seen:
+            if variable is y or node.phase == "forward":
+                return True
+            seen.add(node)
+            pending += node.inputs
+    return False
+
+
 def _logaddexp_gradient(g: Variable, a: Variable, b: Variable, y: Variable) -> Gradients:
     gap = where(where(isinf(a), a == b, False), 0, a - b)
     return [g * sigmoid(gap), g * sigmoid(-gap)]
@@ -206,13 +231,11 @@ rsqrt = unary(
     takes=FLOATS,
     wide_range_inputs=(0,),
 )
-# These slopes cannot be had from the outputs, which round to 1 in the tails. They read only `x`.
+# Its slope cannot be had from the output, which rounds to 1 in the tails.
 tanh: Unary = float_function(
     "tanh", "The hyperbolic tangent.", np.tanh, lambda g, x, y: g * (4 * sigmoid_slope(2 * x))
 )
-sigmoid: Unary = float_function(
-    "sigmoid", "`1 / (1 + exp(-x))`.", _sigmoid, lambda g, x, y: g * sigmoid_slope(x)
-)
+sigmoid: Unary = float_function("sigmoid", "`1 / (1 + exp(-x))`.", _sigmoid, _sigmoid_gradient)
 sigmoid_slope: Unary = float_function(
     "sigmoid_slope",
     "The derivative of `sigmoid`.",

@@ -147,6 +147,23 @@ def test_derivatives_where_one_class_is_nearly_certain(any_device):
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z: losses.binary_cross_entropy(sd.sigmoid(z), sd.zeros_like(z), reduction="none"),
+        lambda z: -sd.log(1 - sd.sigmoid(z)[None].T[:, 0] + 1e-12),
+        lambda z: -sd.log(1 - sd.recompute(sd.sigmoid, z) + 1e-12),
+        lambda z: -sd.log(1 - sd.scan(lambda c, x: (c, sd.sigmoid(x)), 0.0, z)[1] + 1e-12),
+    ],
+)
+def test_a_loss_that_divides_by_one_minus_a_sigmoid(g, any_device, loss):
+    """Its slope is the sigmoid itself, until that rounds to 1 and nothing is left of it."""
+    z, points = g.placeholder("z", (8,)), np.array([0, 5, 10, 14, 16, 18, 20, 40])
+    slopes = sd.run(sd.grad(sd.sum(loss(z)), z), {z: points}, device=any_device)
+    np.testing.assert_allclose(slopes, np.where(points < 17, sigmoid(points), 0), rtol=2e-5)
+
+
+@pytest.mark.kernels
 def test_limits_of_reductions(g, any_device):
     x, half = g.placeholder("x", (6, 2)), 0.5**0.5
     data = [[1, INF], [INF, INF], [-INF, 1], [-INF, -INF], [3e38, 3e38], [np.nan, INF]]
@@ -185,4 +202,5 @@ def test_a_product_stores_one_array_for_the_slope_of_its_activation(g, function)
     gradient = sd.grad(y, w, cotangent=g.placeholder("g", (8, 4)) @ np.ones((4, 32)))
     for outputs in ([gradient], [gradient, y]):
         steps = sd.Executor(outputs).plan({x: (8, 16), "g": (8, 4)}).dispatches
-        assert len(steps) == 3 and sum(len(step.writes) for step in steps) == 2 + len(outputs)
+        stored = 3 if function is sd.sigmoid else 2 + len(outputs)  # its slope reads its output
+        assert len(steps) == 3 and sum(len(step.writes) for step in steps) == stored
