@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import DType
+from sdgraph.base.errors import ShapeError
 from sdgraph.base.shapes import Shape, size_of
 from sdgraph.kernels.codegen.formats import Format, plain
 from sdgraph.kernels.codegen.index import Index, broadcast_index, flatten, reshape_index
@@ -44,7 +45,9 @@ class Value(ABC):
         return Computed(shape, self.dtype, lambda code, index: self.at(code, source(index)))
 
     def reshape(self, shape: Shape) -> Value:
-        """The same elements in another shape."""
+        """The same elements in another shape, which may not have a -1."""
+        if any(isinstance(size, int) and size < 0 for size in shape):
+            raise ShapeError(f"a kernel cannot reshape {self.shape} to {shape}; give every size")
         return self.view(shape, lambda index: reshape_index(index, shape, self.shape))
 
     def broadcast(self, shape: Shape) -> Value:

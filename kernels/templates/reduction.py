@@ -9,7 +9,7 @@ The order of every sum is fixed by the schedule, so the same data gives the same
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
@@ -18,8 +18,8 @@ from typing import TypeVar
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size, ceil_divide, evaluate
 from sdgraph.base.dtypes import DType, accumulator, float32
-from sdgraph.base.errors import LimitError
-from sdgraph.base.shapes import Shape
+from sdgraph.base.errors import ConfigError, LimitError
+from sdgraph.base.shapes import Shape, require_rank
 from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import counter, setting, unflatten
@@ -50,6 +50,11 @@ class Reduction:
     contiguous: bool
     run: Size = 1
     is_sum: bool = False
+
+    def __post_init__(self) -> None:
+        require_rank(self.operand.shape, 2, "the operand of a Reduction")
+        if not isinstance(self.combine, str | Mapping):
+            raise ConfigError(f'combine must be WGSL, like "{{0}} + {{1}}", got {self.combine!r}')
 
     @property
     def dtype(self) -> DType:

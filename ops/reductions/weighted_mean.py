@@ -1,5 +1,7 @@
 """The mean that declares its own weight, for losses that skip or weigh some of their terms."""
 
+import math
+
 from sdgraph.base.shapes import broadcast_shapes, require_shape
 from sdgraph.graph.building import builder
 from sdgraph.graph.op import Op, Variables, builtin_op
@@ -18,7 +20,9 @@ class WeightedMean(Op):
     def expand(self, values: Variable, weights: Variable) -> Variables:
         values, weights = _aligned(values, weights)
         kept = where(weights == 0, where(isfinite(values), values, 0), values)
-        return [sum(kept * weights) / sum(weights)]
+        total = sum(weights)
+        empty = total == 0  # the result is then NaN, and its gradient 0
+        return [where(empty, math.nan, sum(kept * weights) / where(empty, 1, total))]
 
     def batch_weight(self, inputs: Variables) -> Variable:
         return sum(_aligned(*inputs)[1])

@@ -54,6 +54,13 @@ class AxisError(ShapeError, IndexError):
     """An axis or a static index is out of range."""
 
 
+class _ByIdentity(list[Any]):
+    """`==` on variables compares their elements, so a plain list could not answer `in`."""
+
+    def __contains__(self, item: object) -> bool:
+        return any(each is item for each in self)
+
+
 class GradientError(Error, ValueError):
     """A gradient does not exist, or an op's rule gave a bad one.
 
@@ -63,7 +70,7 @@ class GradientError(Error, ValueError):
 
     def __init__(self, *args: object, unused: Iterable[Any] = ()) -> None:
         super().__init__(*args)
-        self.unused = list(unused)
+        self.unused: list[Any] = _ByIdentity(unused)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Variables cannot be pickled, so the error reaches another process without them."""

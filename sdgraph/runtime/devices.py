@@ -8,6 +8,7 @@ import os
 import threading
 import warnings
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -44,6 +45,7 @@ class Device:
         check_nan: for debugging: the first op that gives a NaN fails the run, and is named.
         barriers: with `"explicit"`, each barrier of a plan or a context ends a compute pass, except
             inside loops. `"merged"` leaves all the waiting to wgpu, which is cheaper on the host.
+        max_work: in place of `DeviceInfo.max_work`. Lower it if a watchdog kills long work.
 
     Attributes:
         name: the adapter, its back end and its driver.
@@ -69,32 +71,34 @@ class Device:
         tune: bool = False,
         check_nan: bool = False,
         barriers: str = "explicit",
+        max_work: int | None = None,
     ) -> Self:
         if limits not in (None, "portable"):
             raise ConfigError(f"limits must be None or 'portable', got {limits!r}")
         if barriers not in ("explicit", "merged"):
             raise ConfigError(f"barriers must be 'explicit' or 'merged', got {barriers!r}")
-        DeviceInfo(schedule=schedule or "gpu")  # refuses a bad one before an adapter is opened
+        # This refuses bad settings before an adapter is opened.
+        DeviceInfo(schedule=schedule or "gpu", max_work=1 if max_work is None else max_work)
         with cls._opening, Uninterrupted():
             target = _resolve(spec)
-            tune, check_nan = bool(tune), bool(check_nan)
-            key = (id(target), schedule, workgroup_size, limits, tune, check_nan, barriers)
+            options: dict[str, Any] = {
+                "schedule": schedule,
+                "workgroup_size": workgroup_size,
+                "limits": limits,
+                "tune": bool(tune),
+                "check_nan": bool(check_nan),
+                "barriers": barriers,
+                "max_work": max_work,
+            }
+            key = (id(target), *options.values())
             if key not in cls._open:
                 self = super().__new__(cls)
-                self._connect(target, schedule, workgroup_size, limits == "portable", barriers)
+                portable = limits == "portable"
+                self._connect(target, schedule, workgroup_size, portable, barriers, max_work)
                 tuned = tune and self._gpu is not None
                 self.choose_schedule = Tuner(self.gpu, self.info).choose if tuned else None
-                self.check_nan = check_nan
-                self._reopen = functools.partial(
-                    cls,
-                    spec,
-                    schedule=schedule,
-                    workgroup_size=workgroup_size,
-                    limits=limits,
-                    tune=tune,
-                    check_nan=check_nan,
-                    barriers=barriers,
-                )
+                self.check_nan = bool(check_nan)
+                self._reopen = functools.partial(cls, spec, **options)
                 cls._open[key] = self
             device: Self = cls._open[key]
             return device
@@ -115,6 +119,7 @@ class Device:
         workgroup_size: int | None,
         portable: bool,
         barriers: str,
+        max_work: int | None,
     ) -> None:
         if target is None:
             self._gpu = None
@@ -124,6 +129,7 @@ class Device:
             with adapters.lock_for(target.adapter if opened else target):
                 raw = target if opened else adapters.open_adapter(target, portable)
                 self.info = adapters.describe_device(raw, schedule, workgroup_size, portable)
+            self.info = replace(self.info, max_work=max_work or self.info.max_work)
             self._gpu = Gpu(raw, self.info.max_work, explicit_barriers=barriers == "explicit")
         self.name = self.info.name
 
@@ -151,9 +157,9 @@ class Device:
 
     @memory_budget.setter
     def memory_budget(self, nbytes: int) -> None:
-        if not isinstance(nbytes, int) or nbytes <= 0:
+        if not isinstance(nbytes, int | float) or not 1 <= nbytes < math.inf:
             raise ConfigError(f"memory_budget must be a positive number of bytes, got {nbytes!r}")
-        self.gpu.memory.budget = nbytes
+        self.gpu.memory.budget = int(nbytes)
 
     def array(self, data: ArrayLike, dtype: DTypeLike | None = None) -> DeviceArray:
         """A copy of `data` on this device. With no dtype, wide numbers are narrowed to 32 bits."""

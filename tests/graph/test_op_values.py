@@ -133,4 +133,5 @@ def test_an_op_is_built_in_by_its_declaration_and_not_by_its_module_or_its_base(
 def test_an_error_with_unused_variables_can_still_be_pickled(g):
     error = sd.GradientError("no path", unused=[g.parameter("w", (2,))])
     assert error.unused[0] is g["w"]
+    assert g["w"] in error.unused and g.parameter("other", (7,)) not in error.unused
     assert str(pickle.loads(pickle.dumps(error))) == "no path"

@@ -123,3 +123,10 @@ def test_a_classifier_trains_in_few_dispatches(g, smoothing):
     names = [step.name for step in plan.steps if isinstance(step, sd.Dispatch)]
     assert len(names) <= 11
     assert sum("cross_entropy" in name and "matmul" not in name for name in names) <= 4
+
+
+def test_a_weighted_mean_of_nothing_has_no_gradient(g, any_device):
+    x, mask = g.placeholder("x", (3,)), g.placeholder("mask", (3,))
+    mean = sd.weighted_mean(x, mask)
+    found = sd.run([mean, sd.grad(mean, x)], {x: [1, 2, 3], mask: [0, 0, 0]}, device=any_device)
+    assert np.isnan(found[0]) and not found[1].any()

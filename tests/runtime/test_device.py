@@ -270,3 +270,12 @@ class TestCopies:
 def test_devices_of_one_adapter_can_be_told_apart():
     assert repr(sd.Device("wgpu")).endswith(" schedule>")
     assert repr(sd.Device("wgpu", limits="portable")).endswith(", limits='portable'>")
+
+
+def test_a_lower_limit_on_work_cuts_a_product_finer(g, rng):
+    x, data = g.placeholder("x", (512, 512)), rng.integers(-3, 4, (512, 512))
+    executor = sd.Executor(x @ x, device=sd.Device("wgpu", schedule="gpu", max_work=10**8))
+    assert len(executor.plan().dispatches) > 1
+    np.testing.assert_array_equal(executor.run({x: data}), data @ data)
+    with pytest.raises(sd.ConfigError, match="max_work"):
+        sd.Device("wgpu", max_work=0)
