@@ -18,7 +18,7 @@ from sdgraph.base.dtypes import DType, bool_, float16, int32, int64
 from sdgraph.base.polynomials import format_terms
 from sdgraph.kernels.codegen import library
 from sdgraph.kernels.codegen.binding import Binding
-from sdgraph.kernels.codegen.index import Counter, Word, counter, counters_in, setting
+from sdgraph.kernels.codegen.index import Counter, Word, capped, counter, counters_in, setting
 from sdgraph.kernels.codegen.kernel import STATUS, Launch
 from sdgraph.kernels.codegen.scalars import Expr, literal, select, wgsl_type
 from sdgraph.kernels.codegen.storage import VECTOR
@@ -330,14 +330,14 @@ class Code:
             return "sizes." + self._uniforms.setdefault(atom, f"n{len(self._uniforms)}")
         if isinstance(atom, Counter):
             return atom.name
-        first, *rest = map(self.index, atom.operands)
+        first = self.index(atom.operands[0])
         if not isinstance(atom, Quotient):
             return self._let(f"max({first}, 0)", int32, "i")
-        divisor = atom.operands[1]
+        divisor = capped(atom.operands[1])
         if isinstance(divisor, int) and divisor.bit_count() == 1:
             return self._let(f"{first} >> {divisor.bit_length() - 1}u", int32, "i")
         form = "{} / {}" if atom.nonnegative else "floor_divide_index({}, {})"
-        return self._let(form.format(first, *rest), int32, "i")
+        return self._let(form.format(first, self.index(divisor)), int32, "i")
 
     def _let(self, text: str, dtype: DType, prefix: str) -> Expr:
         operands = _NAME.findall(text)

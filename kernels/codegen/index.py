@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sdgraph.base.dims import Atom, Dim, Size, expression_of, terms, text_of
+from sdgraph.base.dims import Atom, Dim, Size, expression_of, terms, text_of, varies
 from sdgraph.base.dtypes import DType
 from sdgraph.base.expressions import Expression, combine
 from sdgraph.base.shapes import Shape, size_of
@@ -66,6 +66,25 @@ class Word(Atom):
 
     def expression(self) -> Expression:
         return combine(self.dtype.name, expression_of(self.operands[0]), self.number)
+
+
+class Divisor(Atom):
+    """A divisor that the host caps at the greatest `i32`, which changes no index's quotient."""
+
+    def __new__(cls, size: Size) -> Divisor:
+        self = super().__new__(cls, f"@divisor({text_of(size)})")
+        self.operands = (size,)
+        return self
+
+    def expression(self) -> Expression:
+        return combine("min", expression_of(self.operands[0]), (1 << 31) - 1)
+
+
+def capped(divisor: Size) -> Size:
+    """A divisor that a shader can hold. A product of sizes might wrap."""
+    if isinstance(divisor, int):
+        return min(divisor, (1 << 31) - 1)
+    return divisor if divisor.atom or varies(divisor) else Dim.of(Divisor(divisor))
 
 
 def counter(name: str, extent: Size) -> Size:

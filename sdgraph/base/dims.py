@@ -403,7 +403,11 @@ def _multiply(a: Size, b: Size) -> Size:
 
 
 def _floor_divide(a: Size, b: Size) -> Size:
-    """`a // b`, with as little left inside a `Quotient` as the known ranges allow."""
+    """`a // b`, with as little left inside a `Quotient` as the known ranges allow.
+
+    An index fits a shader's `i32`, but where its terms cancel they may not. That does no harm in a
+    sum, which wraps and still comes out right, but a number that has wrapped must not be divided.
+    """
     if isinstance(b, int) and (isinstance(a, int) or b == 0):
         return (a if isinstance(a, int) else 1) // b  # for 0, Python's own error
     if all(value < 0 for value in terms(b).values()):
@@ -417,7 +421,7 @@ def _floor_divide(a: Size, b: Size) -> Size:
         return quotient - 1
     if len(terms(b)) > 1:
         return Dim.of(Quotient(a, b))
-    if varies(quotient) and _may_overflow(a, rest):
+    if varies(a) and not (_is_small_part(a, b) or _fits_shader(rest)):
         quotient, rest = 0, a
     # (factor * high + low) // (factor * c) is high // c, when low is less than the factor.
     for factor in map(_from_terms, polynomials.common_factors(terms(rest), terms(b))):
@@ -429,21 +433,24 @@ def _floor_divide(a: Size, b: Size) -> Size:
     inner = rest - constant
     if isinstance(inner, Dim) and isinstance(inner.atom, Quotient):
         numerator, denominator = inner.atom.operands
-        if len(terms(denominator)) == 1:
-            return quotient + (numerator + constant * denominator) // (denominator * b)
+        joined = numerator + constant * denominator
+        if len(terms(denominator)) == 1 and (not constant or _fits_shader(joined)):
+            return quotient + joined // (denominator * b)
     return quotient + Dim.of(Quotient(rest, b))
 
 
-def _may_overflow(index: Size, part: Size) -> bool:
-    """Whether some terms of an index may add up to more than a shader's `i32` holds.
+def _is_small_part(index: Size, divisor: Size) -> bool:
+    """Whether no terms of an index cancel, so that its rest after a division is hardly larger."""
+    constant = terms(index).get((), 0)
+    others = ((atoms, n) for atoms, n in terms(index).items() if atoms)
+    slight = constant >= 0 or (isinstance(divisor, int) and divisor - constant < 1 << 20)
+    return slight and all(n > 0 and all(x.nonnegative for x in atoms) for atoms, n in others)
 
-    The index fits, but where its terms cancel they may not. That does no harm in a sum, which
-    wraps and still comes out right, but a wrapped number must never be divided.
-    """
-    if all(n > 0 for atoms, n in terms(index).items() if any(atom.varies for atom in atoms)):
-        return False
-    bounds = (_bound(part, upper) for upper in (False, True))
-    return not all(isinstance(bound, int) and abs(bound) < 1 << 31 for bound in bounds)
+
+def _fits_shader(size: Size) -> bool:
+    """Whether it is sure to fit an `i32`, or else is worked out on the host."""
+    bounds = (_bound(size, upper) for upper in (False, True))
+    return not varies(size) or all(isinstance(n, int) and abs(n) < 1 << 31 for n in bounds)
 
 
 def _may_equal(size: Dim, other: Any) -> bool:

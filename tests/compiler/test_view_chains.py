@@ -53,3 +53,23 @@ def test_terms_of_an_index_may_overflow_where_the_index_does_not(g, rows, views)
     x = g.placeholder("x", (rows, 3000), "int32")
     data = np.arange(3_000_000, dtype=np.int32).reshape(1000, 3000)
     np.testing.assert_array_equal(sd.run(views(x) * 2, {x: data}, device="wgpu"), views(data) * 2)
+
+
+def transposed(x, rows):
+    return x.reshape(rows, -1).T.reshape(-1)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "views"),
+    [
+        ((1000, 300), lambda xp, x: transposed(transposed(x, 100)[::-1], 3)[::-1]),
+        ((1_000_001,), lambda xp, x: xp.repeat(xp.tile(x, 2)[999_999:1_000_004], 3001)),
+        ((50_001, 2), lambda xp, x: xp.repeat(x.T.reshape(-1)[50_000:50_003], 70_001)),
+    ],
+)
+def test_divisions_of_an_index_never_meet_a_number_that_wrapped(g, symbolic, shape, views):
+    x = g.placeholder("x", ("n", *shape[1:]) if symbolic else shape, "int32")
+    data = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+    np.testing.assert_array_equal(sd.run(views(sd, x), {x: data}, device="wgpu"), views(np, data))

@@ -5,6 +5,7 @@ import operator
 from random import Random
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -117,3 +118,55 @@ def test_a_broadcast_that_claims_to_repeat_elements_does(axes, dropped):
     repeat = indices.broadcast_repeat(shape, target)
     if repeat is not None:
         np.testing.assert_array_equal(sources.ravel(), np.arange(sources.size) // repeat)
+
+
+def in_a_shader(index, known):
+    """The value that a shader gets, in which every sum and product wraps at 32 bits."""
+
+    def atom_value(atom):
+        if not atom.varies:
+            return dims.evaluate(dims.Dim.of(atom), known)
+        if isinstance(atom, indices.Counter):
+            return known[atom.name]
+        numerator, divisor = atom.operands
+        return in_a_shader(numerator, known) // in_a_shader(indices.capped(divisor), known)
+
+    total = sum(n * math.prod(map(atom_value, atoms)) for atoms, n in dims.terms(index).items())
+    return (total + 2**31) % 2**32 - 2**31
+
+
+def any_view(random, size):
+    """The size of a view of a flat array, its map of an index, and the numbers that go into it."""
+
+    def up_to(most):
+        return int(math.exp(random.uniform(0, math.log(max(most, 1)))))
+
+    rows, step, copies = up_to(size), up_to(size), up_to(3 * 10**7 // size)
+    count = up_to(size // step)
+    first = random.randint(0, size - (count - 1) * step - 1)
+    transpose = size // rows * rows, lambda i, a, b: i % a * b + i // a, (rows, size // rows)
+    others = [
+        (count, lambda i, a, b: a + i * b, (first, step)),
+        (size, lambda i, n: n - 1 - i, (size,)),
+        (size * copies, lambda i, n: i // n, (copies,)),
+        (size * copies, lambda i, n: i % n, (size,)),
+    ]
+    return random.choice([transpose, transpose, transpose, *others])
+
+
+@pytest.mark.parametrize("symbolic", [0, 0.5])
+def test_an_index_is_right_although_its_terms_wrap(symbolic):
+    for seed in range(4000):
+        random, known, views = Random(seed), {}, []
+        size = random.randint(2, 10**7)
+        for _ in range(random.randint(2, 4)):
+            size, *view = any_view(random, size)
+            views.append(view)
+        index, points = indices.counter("i", size), [0, size - 1, random.randrange(size)]
+        expected = points
+        for source, numbers in reversed(views):
+            expected = [source(i, *numbers) for i in expected]
+            sizes = [dims.symbol(f"n{n}") if random.random() < symbolic else n for n in numbers]
+            known |= {f"n{n}": n for n in numbers}
+            index = source(index, *sizes)
+        assert [in_a_shader(index, known | {"i": i}) for i in points] == expected, seed
