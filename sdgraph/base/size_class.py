@@ -1,6 +1,19 @@
 """Size classes: the ranges of the symbolic sizes for which one set of schedules is chosen."""
 
-from sdgraph.base.dims import Size, Sizes, evaluate, expression_of, symbols
+import math
+
+from sdgraph.base.dims import (
+    Atom,
+    Dim,
+    Quotient,
+    Ramp,
+    Size,
+    Sizes,
+    evaluate,
+    expression_of,
+    symbols,
+    terms,
+)
 from sdgraph.base.expressions import Range, range_of
 from sdgraph.base.shapes import Shape
 
@@ -25,11 +38,11 @@ class SizeClass:
 
     def least(self, size: Size) -> int:
         """A lower bound on a size throughout the class."""
-        return range_of(expression_of(size), self.ranges)[0]
+        return self._range(size)[0]
 
     def most(self, size: Size) -> int:
         """An upper bound on a size throughout the class."""
-        return range_of(expression_of(size), self.ranges)[1]
+        return self._range(size)[1]
 
     def largest(self, shape: Shape) -> tuple[int, ...]:
         """An upper bound on each axis of a shape."""
@@ -37,7 +50,7 @@ class SizeClass:
 
     def exactly(self, size: Size) -> int:
         """The value of a size. The class is narrowed so that it can have no other."""
-        low, high = range_of(expression_of(size), self.ranges)
+        low, high = self._range(size)
         if low != high:
             self.ranges |= {x.name: (self.fed[x.name], self.fed[x.name]) for x in symbols(size)}
         return evaluate(size, self.fed)
@@ -50,6 +63,33 @@ class SizeClass:
         """A stand-in for a size, for choices that change a shader's text but only its speed."""
         tops = {name: high for name, (_, high) in self.ranges.items()}
         return evaluate(size, {name: 1 if n == 1 else max(n, _TYPICAL) for name, n in tops.items()})
+
+    def _range(self, size: Size) -> Range:
+        return range_of(expression_of(self._settled(size)), self.ranges)
+
+    def _settled(self, size: Size) -> Size:
+        """The size without the maxima whose outcome the class decides, which would blur its range.
+
+        `min(n, 8)` is `n - max(n - 8, 0)`, which only then cancels to 8.
+        """
+
+        def factor(atom: Atom) -> Size:
+            if isinstance(atom, Quotient) and self.least(atom.operands[1]) > 0:
+                return self._settled(atom.operands[0]) // self._settled(atom.operands[1])
+            if isinstance(atom, Ramp):
+                low, high = self._range(atom.operands[0])
+                if low >= 0 or high <= 0:
+                    return self._settled(atom.operands[0]) if low >= 0 else 0
+            return Dim.of(atom)
+
+        if not _has_maximum(size):
+            return size
+        return sum(math.prod(map(factor, atoms), start=n) for atoms, n in terms(size).items())
+
+
+def _has_maximum(size: Size) -> bool:
+    atoms = (atom for monomial in terms(size) for atom in monomial)
+    return any(isinstance(x, Ramp) or any(map(_has_maximum, x.operands)) for x in atoms)
 
 
 def _octave(n: int) -> Range:

@@ -1,8 +1,8 @@
 """A recipe: a plan for a whole class of sizes, as JSON data.
 
 Where a `Plan` has a number, its recipe has an expression over the symbols, and where it has a
-buffer or a shader, a position in a list. `bind` only does arithmetic: it needs no graph, and
-chooses nothing. `json.dumps` and `json.loads` take a recipe as it is.
+buffer or a shader, a position in a list. `bind` only does arithmetic: it chooses nothing, and
+uses the graph's leaves only to label their buffers. A recipe goes through `json` as it is.
 """
 
 from __future__ import annotations

@@ -176,3 +176,13 @@ def test_the_range_of_an_expression_holds_all_its_values(expression, a, b):
     low, high = range_of(expression, {"a": a, "b": b})
     sizes = ({"a": x, "b": y} for x in range(a[0], a[1] + 1) for y in range(b[0], b[1] + 1))
     assert all(low <= value_of(expression, each) <= high for each in sizes)
+
+
+@pytest.mark.parametrize("part", [np.s_[-1:], np.s_[:8], np.s_[-8:], np.s_[1::2], np.s_[3:9:2]])
+def test_a_slice_with_a_constant_bound_keeps_the_whole_class(g, part):
+    x = g.placeholder("x", ("n", 3))
+    executor = sd.Executor(x[part] * 2, device="wgpu")
+    assert recipe_of(executor, n=100)["guards"] == {"n": [65, 128]}
+    for n in (0, 2, 7, 9, 65, 128):
+        data = np.arange(3 * n).reshape(n, 3)
+        np.testing.assert_array_equal(executor.run({x: data}), data[part] * 2)
