@@ -332,3 +332,25 @@ def test_the_process_holds_one_copy_and_a_quarter_more_at_peak(saved, how):
     held, peak = map(float, run_python(MEASURE, how, count, MEBIBYTES, folder).split())
     assert held < 1.15
     assert peak < 1.25
+
+
+def test_a_run_that_holds_its_device_never_waits_for_another(g, monkeypatch):
+    """Two runs that each waited for the other's device would deadlock."""
+    w = g.parameter("w", value=np.zeros((512, 512), np.float32))
+    here, there = (
+        sd.Executor(sd.max(w), device=sd.Device("wgpu", schedule=family))
+        for family in ("cpu", "gpu")
+    )
+    prepare = here.runner.prepare
+
+    def prepare_and_be_overtaken(fed):
+        ready = prepare(fed)
+        there.run()
+        w.value = np.ones(w.shape)  # goes straight to the device that ran last
+        patch.setattr(there.device.gpu, "locked", None)
+        return ready
+
+    with monkeypatch.context() as patch:
+        patch.setattr(here.runner, "prepare", prepare_and_be_overtaken)
+        assert here.run() == 0
+    assert here.run() == 1

@@ -59,14 +59,20 @@ class Weight:
 
         Call it before taking the device, to hold only one, and before encoding anything.
         """
-        if self._is_stale and self._cell.is_large:
-            self._cell.move_to(self)
+        if self._cell.is_large:
+            wanted = self._cell.version
+            while self.version < wanted or self._is_lost:  # another device may take it first
+                self._cell.move_to(self)
         elif self._is_stale:
             self._cell.units()
 
     def refresh(self) -> None:
-        """Have the cell's value uploaded with the next submission, if this copy is behind."""
-        if self._is_stale:
+        """Have the cell's value uploaded with the next submission, if this copy is behind.
+
+        A large value that has changed since `fetch_if_stale` counts as changed after this run. It
+        may be on another device, and to wait for that while holding this one could deadlock.
+        """
+        if self._is_lost or (self._is_stale and not self._cell.is_large):
             version = self._cell.version
             self._gpu.write(self.stored.buffer, to_stored(self._cell.units()))
             self.version, self._updated = version, False
@@ -103,4 +109,8 @@ class Weight:
 
     @property
     def _is_stale(self) -> bool:
-        return self.version != self._cell.version or self.stored.buffer.period.dropped
+        return self.version != self._cell.version or self._is_lost
+
+    @property
+    def _is_lost(self) -> bool:
+        return self.version < 0 or self.stored.buffer.period.dropped
