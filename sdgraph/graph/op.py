@@ -156,7 +156,8 @@ class Op:
 
     def key(self) -> object:
         """Equal for two ops only if they compute the same."""
-        return id(self) if self._other_attributes() else (type(self), self.config.key())
+        config = self.config
+        return id(self) if self._other_attributes() else (type(self), type(config), config.key())
 
     def __eq__(self, other: object) -> bool:
         if type(other) is not type(self):

@@ -135,3 +135,23 @@ def test_an_error_with_unused_variables_can_still_be_pickled(g):
     assert error.unused[0] is g["w"]
     assert g["w"] in error.unused and g.parameter("other", (7,)) not in error.unused
     assert str(pickle.loads(pickle.dumps(error))) == "no path"
+
+
+def test_ops_whose_configs_differ_only_in_class_are_not_merged(g):
+    class Twice(sd.Config):
+        def factor(self):
+            return 2
+
+    class Thrice(Twice):
+        def factor(self):
+            return 3
+
+    class Scale(sd.ElementwiseOp):
+        config: Twice
+
+        def reference(self, x):
+            return [x * self.config.factor()]
+
+    x = g.constant(1.0)
+    assert Scale(Twice()) != Scale(Thrice())
+    assert sd.run(Scale(Twice())(x) + Scale(Thrice())(x), device="numpy") == 5
