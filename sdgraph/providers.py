@@ -46,9 +46,8 @@ class _SingleOp:
         if len(each) != len(sizes):
             raise ConfigError(f"dtypes must be one dtype, or one for each shape, got {dtypes!r}")
         types = [ArrayType(s, as_dtype(d, float32)) for s, d in zip(sizes, each, strict=True)]
-        feeds = {f"input{n}": shape for n, shape in enumerate(sizes)}
         executor = Executor(list(self.apply(op, types)))
-        return executor.plan(feeds, target=DeviceInfo() if target is None else target)
+        return executor.plan(target=DeviceInfo() if target is None else target)
 
 
 array_functions.provide(ops)

@@ -31,7 +31,7 @@ MODULES = {
 #: and the others import what their caller or the user names.
 IMPORT_BY_NAME = {
     *("sdgraph", "sdgraph.onnx"),
-    *("sdgraph.base.exports", "sdgraph.base.extras", "sdgraph.base.interrupts"),
+    *("sdgraph.base.exports", "sdgraph.base.extras"),
     "sdgraph.cli.models",
 }
 
@@ -91,7 +91,7 @@ def test_imports(module):
 
 
 def test_no_import_is_hidden_from_these_tests():
-    by_name = {"import_module", "import_whole", "__import__", "on_first_use"}
+    by_name = {"import_module", "__import__", "on_first_use"}
     assert {module for module in MODULES if mentions(module) & by_name} == IMPORT_BY_NAME
 
 

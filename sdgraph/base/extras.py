@@ -1,15 +1,17 @@
 """Imports an optional dependency at its first use."""
 
+import importlib
 from typing import Any
 
 from sdgraph.base.errors import UnsupportedError
-from sdgraph.base.interrupts import import_whole
+from sdgraph.base.exports import importing_late
 
 
 def import_extra(module: str, extra: str) -> Any:
     """The module, or an error that says which of sdgraph's extras installs it."""
     try:
-        return import_whole(module)
+        with importing_late():
+            return importlib.import_module(module)
     except ImportError as error:
         raise UnsupportedError(
             f"this needs {module.partition('.')[0]}, which cannot be imported ({error}); in the "

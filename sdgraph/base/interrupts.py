@@ -5,11 +5,10 @@ module half made. In a finaliser, it is swallowed. And between a submission and 
 it, the two would disagree.
 """
 
-import importlib
 import signal
 import threading
 from collections.abc import Callable
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any, Self
 
 
@@ -53,9 +52,3 @@ class Uninterrupted:
             self.deliver()
         else:
             self.pending = True
-
-
-def import_whole(module: str) -> ModuleType:
-    """Import a module, which a Ctrl-C cannot leave half made."""
-    with Uninterrupted():
-        return importlib.import_module(module)

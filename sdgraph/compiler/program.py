@@ -70,11 +70,6 @@ class Program:
                 found.add(node.op.steps)
         return found
 
-    def __str__(self) -> str:
-        updates = (f"{state.name} <- {value.name}" for state, value in self.updates.items())
-        returned = "return " + ", ".join(output.name for output in self.outputs)
-        return "\n".join([*map(repr, self.nodes), *updates, returned])
-
 
 class Repeat(Op):
     """A loop whose body has been lowered.

@@ -1,6 +1,5 @@
 """Fusion: from a program of primitives to kernels over tensors, still on symbolic sizes."""
 
-import textwrap
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -56,10 +55,6 @@ class Task:
         task, tensors = self.original
         return rebound(task.launches(schedule), tensors)
 
-    def __str__(self) -> str:
-        made = ", ".join(f"{tensor.name}{list(tensor.shape)}" for tensor in self.outputs)
-        return f"{type(self.kernel).__name__} {self.name} -> {made}"
-
 
 @dataclass(eq=False)
 class LoopTask:
@@ -74,11 +69,6 @@ class LoopTask:
     steps: Size | None
     flag: Tensor | None
     held: Sequence[Tensor]
-
-    def __str__(self) -> str:
-        return f"Loop {self.name}:" + "".join(
-            f"\n{textwrap.indent(str(t), '  ')}" for t in self.body
-        )
 
 
 @dataclass(frozen=True)
@@ -95,9 +85,6 @@ class Fused:
     leaves: Mapping[Variable, Tensor]
     outputs: Sequence[Tensor]
     largest: Mapping[Size, Node]
-
-    def __str__(self) -> str:
-        return "\n".join(map(str, self.tasks))
 
 
 class _Copy(ElementwiseOp):

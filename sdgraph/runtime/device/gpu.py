@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 from sdgraph.base.dtypes import Array
@@ -83,7 +83,7 @@ class Gpu:
         self._work_ahead = _WORK_AHEAD_IN_SOFTWARE if is_software(raw.adapter) else _WORK_AHEAD
         self._queued_memory = self._queued_work = 0.0
         self._pipelines = lru_cache(_KEPT_PIPELINES)(self._compile_and_count)
-        self._layouts: dict[tuple[Access, ...], tuple[Any, Any]] = {}
+        self._layouts = cache(self._layout)
         self._staging: Handle | None = None
         atexit.register(self._finish_work)
         # Python would close the device as it exits, which in a forked child hangs.
@@ -186,22 +186,19 @@ class Gpu:
         return pipeline
 
     def _compile(self, source: str, accesses: tuple[Access, ...]) -> Pipeline:
-        group_layout, layout = self._layout(accesses)
+        group_layout, layout = self._layouts(accesses)
         stage = {"module": self.raw.create_shader_module(code=source), "entry_point": "main"}
         compiled = self.raw.create_compute_pipeline(layout=layout, compute=stage)
         return Pipeline(self.own(compiled), group_layout)
 
     def _layout(self, accesses: tuple[Access, ...]) -> tuple[Any, Any]:
         # Spelled out, because an automatic layout drops the bindings that a shader never uses.
-        if accesses not in self._layouts:
-            entries = [
-                {"binding": n, "visibility": "COMPUTE", "buffer": {"type": access}}
-                for n, access in enumerate(accesses)
-            ]
-            group = self.raw.create_bind_group_layout(entries=entries)
-            layout = self.raw.create_pipeline_layout(bind_group_layouts=[group])
-            self._layouts[accesses] = group, layout
-        return self._layouts[accesses]
+        entries = [
+            {"binding": n, "visibility": "COMPUTE", "buffer": {"type": access}}
+            for n, access in enumerate(accesses)
+        ]
+        group = self.raw.create_bind_group_layout(entries=entries)
+        return group, self.raw.create_pipeline_layout(bind_group_layouts=[group])
 
     # The queue
 
