@@ -11,6 +11,7 @@ from sdgraph.graph.subgraph import map_subgraphs
 from sdgraph.graph.tape import top_level
 from sdgraph.graph.transform import Rule, copy_node, transform
 from sdgraph.graph.variable import Node, Variable
+from sdgraph.graph.walk import needed_nodes
 
 
 def copy_leaf(leaf: Variable, target: Graph, cell: Cell | None = None) -> Variable:
@@ -55,10 +56,16 @@ def copy_graph(
     target.stream_count = graph.stream_count
     target.names.generate_after(graph.names)
     computed = [output for node in graph.nodes for output in node.outputs]
+    computed += graph.names.on_overlays
+    wanted = [*computed, *graph.outputs]
+    inputs = dict.fromkeys(x for node in needed_nodes(wanted) for x in node.inputs)
     with top_level(target):
         with graph._lock.held():  # so that the values are those of one step
             copies = {old: leaf(old, target) for old in graph.leaves}
-        transform(computed, moving_to(target, rule), copies, updates=False)
+            for old in inputs:
+                if old.node is None and old not in copies:  # a trainer's, as its gradient norm has
+                    copies[old] = leaf(old, target).rename(target.names.generate(old.kind))
+        transform(wanted, moving_to(target, rule), copies, updates=False)
         for update in graph.updates:
             target.add_update(*(copies[x] for x in update))
     for old in computed:

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from sdgraph.base.errors import GraphError, UnknownNameError
 from sdgraph.graph.building import on_failure
 from sdgraph.graph.registry import suggest
+from sdgraph.graph.tape import mode_of
 from sdgraph.graph.variable import Variable
 
 #: The open scopes of this thread, innermost first. Compiling opens some, so they are not shared.
@@ -34,6 +35,11 @@ class Names:
             hint = suggest(name, self._variables)
             raise UnknownNameError(f"the graph has no variable named {name!r}{hint}")
         return self._variables[name]
+
+    @property
+    def on_overlays(self) -> list[Variable]:
+        """The variables that the user has named, though they are on an overlay."""
+        return [x for x in self._variables.values() if x.tape.kind == "overlay"]
 
     @property
     def prefix(self) -> str:
@@ -80,7 +86,13 @@ class Names:
 
     def rename(self, variable: Variable, name: str) -> None:
         """Give a variable `name`, under the current scope."""
-        self._move(variable, self.qualified(name))
+        old, name = variable.name, self.qualified(name)
+        by_user = variable.tape.kind == "overlay" and mode_of(variable.graph).tape.kind == "graph"
+        if by_user and self._variables.get(old) is not variable:
+            self.add(variable, name)
+            on_failure(lambda: self._move(variable, old))
+            on_failure(lambda: self.remove(variable))
+        self._move(variable, name)
 
     def _move(self, variable: Variable, name: str) -> None:
         old = variable.name

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sdgraph.base.dims import Dim
-from sdgraph.base.errors import ConfigError, FormatError, GraphError, UnknownNameError
+from sdgraph.base.errors import ConfigError, FormatError, UnknownNameError
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
@@ -75,6 +75,10 @@ def write(path: PathLike, logs: StepLog | Mapping[str, StepLog]) -> None:
     """Save the trainers that own these logs. If that fails, the old file stays whole."""
     several = logs if isinstance(logs, Mapping) else {"": logs}
     graph = next(iter(several.values())).stepper.workspace.graph
+    for x in (x for log in several.values() for x in log.stepper.setup[:2]):
+        # A loss or a weight that reads another trainer's gradient norm is saved once it has a name.
+        if isinstance(x, Variable) and not (x.name in graph and graph[x.name] is x):
+            x.rename(graph.names.generate("loss"))
     scopes = dict(zip(several, _free_scopes(graph), strict=False))
     states = {
         f"{scopes[key]}/{name}": state
@@ -123,8 +127,8 @@ def _free_scopes(graph: Graph) -> Iterator[str]:
 def _encode(log: StepLog, scope: str) -> dict[str, Any]:
     loss, weight, groups, config = log.stepper.setup
     properties = {
-        "loss": _name(loss),
-        "weight": _name(weight) if isinstance(weight, Variable) else weight,
+        "loss": loss.name,
+        "weight": weight.name if isinstance(weight, Variable) else weight,
         "scope": scope,
         "groups": [([x.name for x in some], optimizer) for some, optimizer in groups],
         **config.fields(),
@@ -135,12 +139,6 @@ def _encode(log: StepLog, scope: str) -> dict[str, Any]:
         "sums": [(name, vector.tolist()) for name, vector in log.place.sums.items()],
     }
     return _Document.from_properties(properties).properties()
-
-
-def _name(x: Variable) -> str:
-    if x.tape is not x.graph.tape:
-        raise GraphError(f"{x} is made from another trainer's variables, so it cannot be saved")
-    return x.name
 
 
 def _decode(data: Any, graph: Graph, states: dict[str, Variable]) -> Saved:

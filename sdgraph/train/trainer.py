@@ -11,7 +11,7 @@ from typing import Any, Self, overload
 
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Dim
-from sdgraph.base.errors import ConfigError, FeedError, GradientError, GraphError
+from sdgraph.base.errors import ConfigError, Error, FeedError, GradientError, GraphError
 from sdgraph.base.interrupts import Uninterrupted
 from sdgraph.compiler.plan import Plan
 from sdgraph.graph.building import transaction
@@ -128,15 +128,19 @@ class Trainer:
         return self._log.history
 
     @overload
-    def step(self, feeds: Feeds | None = None, metrics: None = None) -> float: ...
+    def step(self, feeds: Any = None, metrics: None = None, *, inputs: Inputs = None) -> float: ...
     @overload
-    def step(self, feeds: Feeds | None, metrics: Metrics) -> dict[str, float]: ...
-    def step(self, feeds: Feeds | None = None, metrics: Metrics | None = None) -> Any:
+    def step(self, feeds: Any, metrics: Metrics, *, inputs: Inputs = None) -> dict[str, float]: ...
+    def step(
+        self, feeds: Any = None, metrics: Metrics | None = None, *, inputs: Inputs = None
+    ) -> Any:
         """Train on one batch, and return the loss before the update, or a dict with `metrics` too.
 
-        With several ranks, each passes rows of its own.
+        The batch and `inputs` are as in `fit`. With several ranks, each passes rows of its own.
         """
         with self._ranks.abort_on_error():
+            if inputs is not None or not isinstance(feeds, Mapping | None):
+                feeds = InputOrder(self.graph, inputs).feeds(feeds)
             measures, rows = self._measures_of(metrics), self._stepper.rows.count(feeds)
             self._log.synchronize()
             with self.graph._lock.held(), Uninterrupted():
@@ -200,6 +204,9 @@ class Trainer:
             )
             try:
                 return self._fit_loop.run(epochs)
+            except Error as error:
+                error.add_note(f"training stopped after {self.steps} steps, which were applied")
+                raise
             finally:
                 self._fit_loop = None
 

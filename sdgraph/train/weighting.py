@@ -9,6 +9,7 @@ and `batch_weight`. A composite is followed through its expansion.
 """
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -59,11 +60,14 @@ class _Form:
     Attributes:
         weight: what a `MEAN` or some `ROWS` were divided by, or the number behind a `SIZE`.
         source: the one sum or mean that it is a function of, as `n` is for `maximum(n, 1)`.
+        power: the power of the number of rows that it grows as, or NaN if there is none. That is
+            1 for a sum, and NaN for a sum plus a penalty. For weighted `ROWS`, it is their sum's.
     """
 
     kind: _Kind
     weight: Weight | None = None
     source: Variable | None = None
+    power: float = 0
 
     @property
     def varies(self) -> bool:
@@ -78,6 +82,7 @@ class _Form:
 
 _UNKNOWN = Weight(known=False)
 _FIXED, _ROWS, _OTHER = _Form(_Kind.FIXED), _Form(_Kind.ROWS), _Form(_Kind.OTHER)
+_SUM = _Form(_Kind.SUM, power=1)
 
 
 class Weighting:
@@ -98,7 +103,8 @@ class Weighting:
     def __call__(self, scalar: Variable) -> Weight:
         """The weight of a scalar. A sum counts for its rows, as a plain mean does."""
         form = self._follow([scalar])[0]
-        if form.kind is _Kind.OTHER and self._rows.size != 1:
+        is_other = form.kind is _Kind.OTHER or (form.kind is _Kind.MEAN and form.power)
+        if is_other and self._rows.size != 1:
             return _UNKNOWN
         return form.weight if form.weight and form.kind is _Kind.MEAN else Weight()
 
@@ -134,21 +140,52 @@ class Weighting:
     def _outputs(self, node: Node) -> list[_Form]:
         op, forms = node.op, list(map(self._form, node.inputs))
         if not any(form.varies for form in forms):
-            sizes = (form.weight for form in forms if form.weight)
-            count = next(sizes, None) or self._count(op.config.dims())
-            form = _Form(_Kind.SIZE, count) if count else _FIXED
-            return [_ROWS if self._count(y.shape) else form for y in node.outputs]
-        if all(map(self._has_rows, node.outputs)) and not any(form.mixes_rows for form in forms):
+            return [
+                _ROWS if self._count(y.shape) else self._size(node, forms) for y in node.outputs
+            ]
+        mixed = any(form.mixes_rows for form in forms)
+        sized = node.outputs[0].dtype.kind == "f" and any(x.kind is _Kind.SIZE for x in forms)
+        if all(map(self._has_rows, node.outputs)) and not mixed and not sized:
             return [_ROWS] * len(node.outputs)
         if any(form.kind is _Kind.ROWS for form in forms):
             weight = op.batch_weight(node.inputs)
             if weight is not None:
-                return [_Form(_Kind.MEAN, Weight(weight, declared=True))]
+                return [_OTHER if mixed else _Form(_Kind.MEAN, Weight(weight, declared=True))]
         if op.defines("expand") and not op.has_kernel(node.inputs):
             return self._follow(expand_node(node, node.inputs))
+        if sized:
+            return [self._sized(node, forms, y) for y in node.outputs]
         if op.divides and (quotient := self._quotient(node.inputs[1], *forms)):
             return [quotient]
         return [self._primitive(node, forms, y) for y in node.outputs]
+
+    def _size(self, node: Node, forms: list[_Form]) -> _Form:
+        """The form of an output that has no rows and depends on no data."""
+        if node.outputs[0].dtype.kind == "b":  # `mean` tests the size, for a factor that cancels
+            return _FIXED
+        counts, power = [form.weight for form in forms if form.weight], _power(node, forms)
+        if sizes := [size for size in node.op.config.dims() if self._count([size])]:
+            counts.append(self._count(sizes) or Weight())
+            name = min(set(self._symbols) & set(_symbols(sizes)), key=self._symbols.index)
+            doubled = dims.substitute(sizes[0], {name: 2 * dims.symbol(name, self._graph)})
+            power = 1 if not forms and doubled == 2 * sizes[0] else math.nan
+        if counts and (count := functools.reduce(self._joined, counts)).proportional:
+            power = math.nan
+        return _Form(_Kind.SIZE, count, power=power) if counts and power else _FIXED
+
+    def _sized(self, node: Node, forms: list[_Form], output: Variable) -> _Form:
+        """The form of a primitive op's output, where one input depends on the number of rows."""
+        data, *others = sorted(forms, key=lambda form: not form.varies)
+        count = next(form.weight for form in others if form.kind is _Kind.SIZE)
+        power = math.nan if any(form.varies for form in others) else _power(node, forms)
+        if self._has_rows(output):
+            return _Form(_Kind.ROWS, count if power == -1 and not data.mixes_rows else _UNKNOWN)
+        if (data.power, power) == (1, 0):
+            return _Form(_Kind.MEAN, data.weight or count)
+        if data.kind is _Kind.MEAN and data.weight and count and not data.power:
+            both = self._joined(data.weight, count)
+            data = _SUM if both.known and not both.proportional else data
+        return _SUM if (data.kind, power) == (_Kind.SUM, 1) else _OTHER
 
     def _primitive(self, node: Node, forms: list[_Form], output: Variable) -> _Form:
         """The form of a primitive op's output, where that is not the quotient of a mean."""
@@ -159,41 +196,43 @@ class Weighting:
         of_rows = all(form.kind is _Kind.ROWS for form in forms if form.varies)
         weights = [form.weight or Weight() for form in varying]
         weight = functools.reduce(self._joined, weights) if mixed and varying else None
+        power = _power(node, forms)
         if self._has_rows(output):
             if of_rows:
-                return _Form(_Kind.ROWS, weight)
+                return _Form(_Kind.ROWS, weight, power=power if weight else 0)
             # As `losses * (1 / total)`. Normalising each feature, as batch norm does, is no mean.
             scaled = (len(terms) == 1 or node.op.divides) and all(
-                not node.inputs[n].ndim for n in mixed
+                not node.inputs[n].ndim or forms[n].kind is _Kind.SUM for n in mixed
             )
             return _Form(_Kind.ROWS, _UNKNOWN) if scaled else _ROWS
         if any(form.kind is _Kind.ROWS for form in forms):
             summed = of_rows and terms and node.op.sums_axes
-            return _Form(_Kind.MEAN if weight else _Kind.SUM, weight) if summed else _OTHER
+            return (
+                (_Form(_Kind.MEAN, weight, power=power) if weight else _SUM) if summed else _OTHER
+            )
 
         sources = {node.inputs[n] if forms[n].source is None else forms[n].source for n in mixed}
         source = sources.pop() if len(sources) == 1 and isinstance(node.op, ElementwiseOp) else None
         kinds = {form.kind for form in varying}
-        if not kinds or _Kind.OTHER in kinds:
+        # Where the batch has a fixed size, a plain mean looks like a sum.
+        if not kinds or _Kind.OTHER in kinds or (len(kinds) > 1 and self._symbols):
             return _Form(_Kind.OTHER, source=source)
         if _Kind.MEAN in kinds:
-            return _Form(_Kind.MEAN, weight)
+            return _Form(_Kind.MEAN, weight, power=power)
         exact = len(varying) == len(terms) and all(form.source is None for form in terms)
-        return _Form(_Kind.SUM, source=None if exact else source)
+        return _Form(_Kind.SUM, source=None if exact else source, power=power)
 
     def _quotient(self, divisor: Variable, above: _Form, below: _Form) -> _Form | None:
         """The form of a quotient whose divisor counts or weighs the rows, or else None."""
-        if (above.kind, below.kind) == (_Kind.SUM, _Kind.SIZE):
-            return _Form(_Kind.MEAN, below.weight)
         if divisor.size != 1 or self._is_learnt(divisor):
             return None
         # A divisor that is kept off zero will do, for as long as that hardly changes it.
         sources = [] if below.source is None else [below.source]
         below = self._form(sources[0]) if sources else below
-        if below.kind not in (_Kind.SUM, _Kind.MEAN):
+        if (below.kind, below.power) not in ((_Kind.SUM, 1), (_Kind.MEAN, 0)):
             return None
         plain_rows = above.kind is _Kind.ROWS and above.weight is None
-        if above.kind is not below.kind and not plain_rows:
+        if (above.kind, above.power) != (below.kind, below.power) and not plain_rows:
             return None
         totals = [widened(ops.reshape(x, ()) if x.ndim else x) for x in (divisor, *sources)]
         if below.weight:  # in a quotient of two means, their common weight cancels
@@ -203,7 +242,9 @@ class Weighting:
             count, mean = self._value(both), totals[0]
             totals = [*(x * count for x in totals), *(mean * x for x in both.proportional)]
         weight = Weight(totals[0], tuple(totals[1:]))
-        return _Form(_Kind.ROWS if plain_rows else _Kind.MEAN, weight)
+        if plain_rows:
+            return _Form(_Kind.ROWS, weight, power=1 - below.power)
+        return _Form(_Kind.MEAN, weight)
 
     def _joined(self, a: Weight, b: Weight) -> Weight:
         """The weight of a sum of two terms."""
@@ -213,6 +254,21 @@ class Weighting:
 
     def _value(self, weight: Weight) -> Variable:
         return as_variable(self._rows.size if weight.value is None else weight.value, self._graph)
+
+
+def _power(node: Node, forms: list[_Form]) -> float:
+    """The `power` of the node's output, from those of its inputs."""
+    powers, groups = [form.power for form in forms], node.op.linear_in(node.inputs)
+    if node.op.divides:
+        return powers[0] - powers[1]
+    if len(groups) == len(powers) or not any(powers):  # a product
+        return sum(powers)
+    # A term that is 0, like the one that Python's `sum` starts with, fits any power.
+    zeros = {n for n, x in enumerate(node.inputs) if x.node and x.node.op.literal == 0}
+    terms = {n for group in groups for n in group} - zeros
+    found = {powers[n] for n in terms}
+    is_sum = len(found) == 1 and all(n in terms for n, power in enumerate(powers) if power)
+    return found.pop() if is_sum else math.nan
 
 
 def _symbols(sizes: Iterable[Size]) -> list[str]:

@@ -12,10 +12,13 @@ def trainer_variables(
 ) -> tuple[dict[Variable, str], list[Node]]:
     """The variables to save that the graph lacks, with names for the file, and their nodes.
 
-    They are `states`, and what any of `graph.outputs` takes from a trainer, as its gradient norm.
+    They are `states`, and what an output or a named variable takes from a trainer, such as its
+    gradient norm.
     """
     names = {state: name for name, state in states.items()}
     outputs = [x for x in graph.outputs if x.tape is not graph.tape]
+    names |= {x: x.name for x in graph.names.on_overlays}
+    outputs += graph.names.on_overlays
     nodes = [node for node in needed_nodes(outputs) if node.outputs[0].tape is not graph.tape]
     for x in (x for node in nodes for x in (*node.inputs, *node.outputs)):
         if x.tape is not graph.tape and x not in names:

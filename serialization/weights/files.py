@@ -122,10 +122,10 @@ def load_weights(
             raise FormatError("\n  ".join(["its weights do not fit the graph", *problems]))
         _warn(os.fsdecode(path), bool(entries and not matched), integers)
         # An eighth of the weights is the most that is rearranged in memory at once.
-        band = max(sum(math.prod(x.shape) for x in checked.values()) // 8, 4 * PIECE)
+        most = max(sum(math.prod(x.shape) for x in checked.values()) // 8, 4 * PIECE)
         with graph._lock.held(), Uninterrupted():
             for name, tensor in checked.items():
-                stack = arrangements[name].from_file(tensor, band)
+                stack = arrangements[name].from_file(tensor, most)
                 for number, weight in enumerate(matched[name].variables):
                     cell = cell_of(weight)
                     cell.write(stack.part(number, cell.shape).astype(weight.dtype))

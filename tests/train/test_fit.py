@@ -102,7 +102,7 @@ def test_a_feed_without_rows_goes_whole_to_every_batch():
         ({**DATA, "x": [[1], [1, 2]]}, "rectangular"),
         ([], "empty"),
         (iter(()), "exhausted"),
-        ([DATA["x"], DATA["y"]], "yields ndarray"),
+        ([DATA["x"], DATA["y"]], "write a tuple"),
         (DATA["x"], "'y'"),
         ("data.csv", "dict of arrays"),
     ],

@@ -111,3 +111,48 @@ def test_a_sum_of_gradients_that_overflows_is_refused_before_it_is_kept():
         trainer.step({"x": [1e38, 0]})
     trainer.fit([{"x": [-1e38, 3]}, {"x": [0, 3]}])
     assert_allclose([x.value for x in trainer.parameters], [0, -2])
+
+
+def squares_trainer(device="numpy", **settings):
+    """Its gradient is `x * w`, and `w` is (3, 4)."""
+    g = sd.Graph()
+    loss = sd.sum(g.placeholder("x", ()) * g.parameter("w", value=[3.0, 4.0]) ** 2) / 2
+    return sd.Trainer(loss, sd.optim.SGD(), device=device, **settings)
+
+
+@every_device
+@pytest.mark.parametrize("x", [1e-15, 1e-3, 1, 1e8])
+def test_the_norm_has_a_gradient(device, x):
+    trainer = squares_trainer(device)
+    slope = sd.grad(trainer.gradient_norm, trainer.graph["w"])
+    assert_allclose(sd.run(slope, {"x": x}, device=device), [0.6 * x, 0.8 * x], rtol=1e-5)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_named_norm_is_found_saved_and_copied(accumulate, tmp_path):
+    trainer = squares_trainer(accumulate=accumulate)
+    g = trainer.graph
+    twice = (trainer.gradient_norm * 2).rename("first").rename("twice")
+    g.outputs = [trainer.gradient_norm.rename("norm"), trainer.gradient_norm * 3]
+    assert g["twice"] is twice
+    assert "first" not in g
+    with pytest.raises(sd.GraphError, match="taken"):
+        (twice + 1).rename("w")
+    g.parameter("matrix", (2, 2))
+    sd.save(g, tmp_path / "graph.sdg")
+    trainer.save(tmp_path / "state.sdg")
+    resumed = sd.Trainer.load(tmp_path / "state.sdg").graph
+    for copy in (sd.load(tmp_path / "graph.sdg"), resumed, sd.quantize(g, "float16")):
+        assert copy.outputs[0].name == "norm"
+        assert_allclose(
+            sd.run([*copy.outputs, copy["twice"]], {"x": 1}, device="numpy"), [5, 15, 10]
+        )
+
+
+def test_a_penalty_on_the_norm_trains_and_is_saved(tmp_path):
+    first = squares_trainer()
+    trainer = sd.Trainer(first.loss + first.gradient_norm, sd.optim.SGD(0.5), device="numpy")
+    trainer.save(tmp_path / "state.sdg")
+    for each in (trainer, sd.Trainer.load(tmp_path / "state.sdg", device="numpy")):
+        assert each.step({"x": 1}) == 17.5
+        assert_allclose(each.graph["w"].value, [1.2, 1.6], rtol=1e-6)

@@ -42,6 +42,7 @@ def test_batches_are_read_in_the_order_of_the_inputs(form, inputs):
 def test_a_tuple_of_arrays_is_cut_into_batches_as_a_dict_is():
     expected = outcome(DATA)
     assert outcome((X, Y)) == expected
+    assert outcome((X, Y.tolist())) == expected
     assert outcome((Y, X), inputs=("y", "x")) == expected
     assert outcome({**DATA, "ids": ["a"]}, inputs=("x", "y")) == expected
 
@@ -53,12 +54,31 @@ def test_one_input_needs_no_tuple():
     assert_array_equal(trainer.predict(logits, X), expected)
     assert_array_equal(trainer.predict(logits, [X], inputs=x), expected)
     assert_array_equal(trainer.predict(logits, [{x: X, "y": None}], inputs="x"), expected)
+    assert_array_equal(trainer.predict(logits, iter([X])), expected)
+
+
+def test_a_step_takes_any_batch_that_fit_takes():
+    expected = make_trainer().step(DATA)
+    assert make_trainer().step((X, Y)) == make_trainer().step([X, Y]) == expected
+    assert make_trainer().step([Y, "ids", X], inputs=("y", None, "x")) == expected
+
+
+@pytest.mark.parametrize("device", ["numpy", "wgpu"])
+def test_a_failed_fit_says_how_many_steps_were_applied(device):
+    x = X.copy()
+    x[35] = np.nan
+    with pytest.raises(FloatingPointError, match="after 8 steps, which were applied"):
+        make_trainer(device=device).fit((x, Y), batch_size=4, shuffle=False)
 
 
 @pytest.mark.parametrize(
     ("data", "inputs", "error", "message"),
     [
         ([(X, Y, Y)], None, sd.FeedError, r"3 items.*\['x', 'y'\].*inputs="),
+        ([X, Y], None, sd.FeedError, r"write a tuple, \(x, y\)"),
+        ([X, Y.tolist()], None, sd.FeedError, "write a tuple"),
+        (iter([X]), None, sd.FeedError, "no data was fed for .*'y'"),
+        ([{**DATA, "ids": Y}], None, sd.FeedError, "'ids' is not a placeholder.*inputs="),
         ([(X,)], ("x", "y"), sd.FeedError, "1 items"),
         ([(X,)], None, sd.FeedError, "'y'"),
         ([(Y, X)], None, sd.FeedError, "'y'|'x'"),
@@ -83,6 +103,12 @@ def test_a_data_loader_of_pairs():
 
     pairs = TensorDataset(torch.from_numpy(X), torch.from_numpy(Y).long())
     assert outcome(DataLoader(pairs, batch_size=16)) == outcome(BATCHES)
+    trainer = make_trainer()
+    logits = trainer.graph["logits"]
+    assert_array_equal(
+        trainer.predict(logits, DataLoader(X, 16)), trainer.predict(logits, X, batch_size=16)
+    )
+    assert trainer.step(next(iter(DataLoader(pairs, 16)))) == make_trainer().step(BATCHES[0])
 
 
 @pytest.mark.peers
@@ -94,8 +120,20 @@ def test_a_frame_of_bool_and_float_columns():
     labels = pd.Series(Y, frame.index)
     assert outcome({"x": frame, "y": labels}) == outcome((frame, labels)) == outcome(DATA)
     assert outcome([(frame, labels)]) == outcome([DATA])
-    with pytest.raises(sd.FeedError, match="'x'"):
-        make_trainer().fit((frame.assign(a="text"), labels))
+    text = (frame.assign(c="text"), labels)
+    for data in (text, [text]):
+        with pytest.raises(sd.FeedError, match=r"'x'.*column 'c'"):
+            make_trainer().fit(data)
+
+
+@pytest.mark.peers
+def test_a_frame_with_a_column_for_each_input_is_a_batch(g):
+    import pandas as pd
+
+    a, b = (g.placeholder(name, ("batch",)) for name in "ab")
+    trainer = sd.Trainer(sd.mean(a - b + g.parameter("w", ())), sd.optim.SGD(), device="numpy")
+    frame = pd.DataFrame({"b": [1.0, 2.0], "a": [5.0, 6.0]})
+    assert trainer.evaluate([frame])["loss"] == trainer.step(frame) == 4
 
 
 @pytest.mark.peers

@@ -25,6 +25,14 @@ def squares(g):
     return sd.sum(g["logits"] ** 2, -1)
 
 
+def rows(g):
+    return g["x"].shape[0]
+
+
+def penalty(g):
+    return sd.sum(g["head/weight"] ** 2)
+
+
 class MaskedSquares(sd.Op):
     def expand(self, x, mask):
         return [sd.sum(x * x * mask) / sd.sum(mask)]
@@ -33,6 +41,13 @@ class MaskedSquares(sd.Op):
 LOSSES = {
     "a plain mean": lambda g: sd.mean(g["logits"] ** 2),
     "a sum over the batch's size": lambda g: sd.sum(squares(g)) / g["x"].shape[0],
+    "a multiple of the size": lambda g: sd.sum(squares(g)) / (2.0 * rows(g)) + penalty(g),
+    "the size's reciprocal": lambda g: sd.sum(squares(g)) * (1 / rows(g)) + sd.mean(g["x"]),
+    "rows over the size": lambda g: sd.sum(squares(g) / rows(g)) + sd.mean(g["x"]),
+    "a constant for each row": lambda g: (sd.sum(squares(g)) + 0.9 * rows(g)) / rows(g),
+    "Python's sum": lambda g: sum([sd.sum(squares(g)), sd.sum(g["x"])]) / rows(g),
+    "all rows but some": lambda g: sd.sum(each(g)) / (rows(g) - sd.sum(1 - mask(g))),
+    "a mean times and over the size": lambda g: sd.mean(squares(g)) * rows(g) / rows(g),
     "two plain means": lambda g: sd.mean(squares(g)) - sd.losses.l1_loss(g["x"], -g["x"]) / 3,
     "stacked means": lambda g: sd.mean(sd.stack([sd.mean(squares(g)), sd.mean(g["x"])])),
     "a mean of each column's": lambda g: sd.mean(sd.mean(g["logits"] ** 2, 0) * [1, 2, 3]),
@@ -85,6 +100,20 @@ NO_MEANS = {
     "a maximum": lambda g: sd.max(squares(g)),
     "a product": lambda g: sd.mean(squares(g)) * sd.mean(g["x"]),
     "unlike terms": lambda g: g["loss"] + sd.mean(squares(g)),
+    "a mean and a sum": lambda g: sd.mean(squares(g)) + 0.1 * sd.sum(squares(g)),
+    "a penalty over the size": lambda g: sd.mean(squares(g)) + penalty(g) / rows(g),
+    "a penalty in the sum": lambda g: (sd.sum(squares(g)) + penalty(g)) / rows(g),
+    "a penalty in a masked sum": lambda g: (sd.sum(each(g)) + penalty(g)) / sd.sum(mask(g)),
+    "a penalty in the rows": lambda g: sd.mean(squares(g) + penalty(g) / rows(g)),
+    "a mean over the size": lambda g: sd.mean(squares(g)) / rows(g),
+    "a masked mean times the size": lambda g: g["loss"] * rows(g),
+    "more than the size": lambda g: sd.sum(squares(g)) / (rows(g) + 3),
+    "a sum with a mask of mean 1": lambda g: sd.sum(squares(g) * (mask(g) / sd.mean(mask(g)))),
+    "a mean with a mask of sum 1": lambda g: sd.mean(squares(g) * (mask(g) / sd.sum(mask(g)))),
+    "a fraction more": lambda g: sd.sum(squares(g)) / (rows(g) + 0.5),
+    "the size squared": lambda g: sd.sum(squares(g)) / (rows(g) * rows(g)),
+    "normalised weights": lambda g: sd.weighted_mean(squares(g), mask(g) / sd.sum(mask(g))),
+    "normalised columns": lambda g: sd.sum(g["logits"] ** 2 / sd.sum(g["x"][:, :3] ** 2, 0)),
     "a reciprocal": lambda g: sd.sum(squares(g) * mask(g) * (1 / sd.sum(mask(g)))),
     "each column's quotient": lambda g: sd.mean(
         sd.sum(g["logits"] ** 2, 0) / sd.sum(g["x"][:, :3] ** 2, 0)
@@ -106,6 +135,18 @@ def test_a_loss_that_is_no_mean_counts_for_its_rows_and_warns_once(name):
     losses = [sd.run(trainer.loss, feeds, device="numpy") for feeds in HALVES]
     assert found == pytest.approx(np.average(losses, weights=[1, 3]))
     trainer.fit(HALVES)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("noisy", [False, True])
+def test_ordinary_losses_with_a_penalty_do_not_warn(reduction, noisy):
+    g = tanh_network(noisy=noisy)
+    logits, target = g["logits"], sd.sigmoid(g["x"][:, :3])
+    losses = (sd.losses.mse_loss, sd.losses.l1_loss, sd.losses.binary_cross_entropy_with_logits)
+    terms = [loss(logits, target, reduction=reduction) for loss in losses]
+    terms.append(sd.losses.cross_entropy(logits, abs(g["y"]) % 3, reduction=reduction))
+    trainer = sd.Trainer(sum(terms) + 0.1 * penalty(g), sd.optim.SGD(), device="numpy")
+    assert np.isfinite(trainer.fit(HALVES)["loss"]).all()
 
 
 @pytest.mark.parametrize("name", ["a root", "unlike terms"])
@@ -192,15 +233,21 @@ def test_a_declared_weight_joins_values_and_gradients_and_is_saved(weight, share
 
 
 @pytest.mark.parametrize("device", ["numpy", "wgpu"])
-def test_a_declared_weight_of_zero_excuses_any_loss(device):
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(
+    "loss",
+    [lambda v, m: sd.sum(v) / sd.sum(m), lambda v, m: sd.weighted_mean(v, m) + sd.mean(v)],
+    ids=["infinite", "NaN"],
+)
+def test_a_declared_weight_of_zero_excuses_any_loss(device, accumulate, loss):
     def trainer():
         g = tanh_network()
-        count = sd.sum(mask(g))
-        return sd.Trainer(sd.sum(squares(g)) / count, sd.optim.Adam(), weight=count, device=device)
+        settings = {"weight": sd.sum(mask(g)), "device": device, "accumulate": accumulate}
+        return sd.Trainer(loss(squares(g), mask(g)), sd.optim.Adam(), **settings)
 
     padded, plain, batches = trainer(), trainer(), [rows_of(DATA, 0, 8), HALVES[1]]
     assert padded.evaluate(batches) == plain.evaluate(HALVES[1:])
-    assert padded.fit(batches) == plain.fit(HALVES[1:])
+    assert padded.fit(batches) == plain.fit(HALVES[1:] * accumulate)
     assert weights(padded).tobytes() == weights(plain).tobytes()
 
 

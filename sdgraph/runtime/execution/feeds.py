@@ -52,8 +52,10 @@ def as_dense(data: Any) -> Any:
     if hasattr(data, "iloc") and data.ndim == 2 and data.shape[1]:
         # pandas makes an array of objects where bool columns meet numbers.
         columns = [np.asarray(column) for _, column in data.items()]
-        if all(column.dtype.kind in "biuf" for column in columns):
-            return np.column_stack(columns)
+        for name, column in zip(data.columns, columns, strict=True):
+            if column.dtype.kind not in "biuf":
+                raise DTypeError(f"its column {name!r} holds {column.dtype} values, not numbers")
+        return np.column_stack(columns)
     return np.asarray(data) if hasattr(data, "iloc") else data
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sdgraph.base.dims import Size
-from sdgraph.base.errors import ConfigError, FeedError
+from sdgraph.base.errors import ConfigError, DTypeError, FeedError
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import needed_variables
@@ -51,27 +51,33 @@ class InputOrder:
         self._inputs = [
             None if key is None else next(iter(by_placeholder(graph, {key: None}))) for key in keys
         ]
-        self._names = [None if x is None else x.name for x in self._inputs]
+        self.names = [None if x is None else x.name for x in self._inputs]
         fed = [x for x in self._inputs if x is not None]
         self._fed = set(fed)
         if len(self._fed) < len(fed):
-            raise ConfigError(f"inputs must name each placeholder only once, got {self._names}")
+            raise ConfigError(f"inputs must name each placeholder only once, got {self.names}")
 
     def feeds(self, batch: Any) -> Feeds:
-        """The feeds in a dict, a tuple or a list. If there is one input, an array is its feed."""
-        if len(self._inputs) == 1 and _is_array(batch) and not self._is_table(batch):
+        """The feeds in a dict, a tuple or a list. A single array feeds the first input."""
+        if self.is_single_array(batch):
             batch = [batch]
         if hasattr(batch, "items"):
-            items = batch.items()
-            return {k: data for k, data in items if not self._given or self._is_fed(k)}
+            feeds = {k: data for k, data in batch.items() if not self._given or self._is_fed(k)}
+            try:
+                by_placeholder(self._graph, feeds)
+            except FeedError as error:
+                error.args = (f"{error}. To pass over a key, name the others with inputs=",)
+                raise
+            return feeds
         if not isinstance(batch, tuple | list):
             raise FeedError(
                 f"a batch must be a dict by placeholder or name, or a tuple or a list of the feeds "
-                f"for {self._names}, but the data yields {type(batch).__name__}"
+                f"for {self.names}, but the data yields {type(batch).__name__}. Give whole columns "
+                "as a tuple of arrays"
             )
         if len(batch) > len(self._inputs) or (self._given and len(batch) < len(self._inputs)):
             raise FeedError(
-                f"the data has {len(batch)} items, but the inputs are {self._names}; name one for "
+                f"the data has {len(batch)} items, but the inputs are {self.names}; name one for "
                 "each item with inputs=, or put None there to pass over it"
             )
         return {x: data for x, data in zip(self._inputs, batch, strict=False) if x is not None}
@@ -80,9 +86,10 @@ class InputOrder:
         variable = self._graph[key] if isinstance(key, str) and key in self._graph else key
         return variable in self._fed
 
-    def _is_table(self, batch: Any) -> bool:
-        """Whether it is a frame with a column for the input, and so serves as a dict."""
-        return any(map(self._is_fed, getattr(batch, "columns", ())))
+    def is_single_array(self, batch: Any) -> bool:
+        """Whether it is one feed. A frame with a column named for an input serves as a dict."""
+        labels = batch.keys() if hasattr(batch, "iloc") else ()
+        return _is_array(batch) and not any(map(self._is_fed, labels))
 
 
 class Rows:
@@ -207,7 +214,13 @@ def as_source(
     batch_size = require_count("batch_size", batch_size)
     if _is_array(data):
         data = (data,)
-    columns = isinstance(data, tuple) and data and all(map(_is_array, data))
+    if isinstance(data, list) and len(order.names) > 1 and any(map(order.is_single_array, data)):
+        raise FeedError(
+            f"a list holds batches, but this one holds arrays, and the inputs are {order.names}. "
+            "For one array for each input, write a tuple, (x, y); for batches of one input, name "
+            "it with inputs="
+        )
+    columns = isinstance(data, tuple) and any(map(_is_array, data))
     if columns or isinstance(data, Mapping):
         return ArraySource(order.feeds(data), rows, batch_size, shuffle)
     if isinstance(data, str) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
@@ -228,12 +241,12 @@ def _indexable(placeholder: Variable | None, data: Any) -> Any:
     """The data in a form that is indexed by row number. An array is not read: it may be a file."""
     if hasattr(data, "tocsr"):  # SciPy's other formats give rows slowly, or not at all
         return data.tocsr()
-    if hasattr(data, "iloc"):
-        return as_dense(data)
-    if hasattr(data, "shape"):
+    if hasattr(data, "shape") and not hasattr(data, "iloc"):
         return data
     try:
-        return np.asarray(data)
+        return np.asarray(as_dense(data))
+    except DTypeError as error:
+        raise FeedError(f"the data for {placeholder} does not fit: {error}") from None
     except ValueError as error:
         raise FeedError(f"the data for {placeholder} is not a rectangular array: {error}") from None
 

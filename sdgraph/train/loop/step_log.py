@@ -117,7 +117,6 @@ class StepLog:
                     self.stepper.read_step_count()
                 except Error as error:
                     self.stepper.read_step_count()
-                    error.add_note(f"training stopped at step {self.stepper.steps + 1}")
                     self._failure = error
                 finally:
                     self._record(refused=submitted - self.stepper.steps)

@@ -30,12 +30,18 @@ class GlobalNorm:
         self._step = step = 2.0 ** (np.finfo(dtype).maxexp * 3 // 4)
         scales = graph.constant([[1 / step], [1], [step]], dtype)
         squares = (ops.sum(ops.square(scales * ops.reshape(x, (x.size,))), 1) for x in arrays)
-        lengths = ops.sqrt(functools.reduce(operator.add, squares))
-        self._shrunk, plain, grown = ops.unstack(lengths)
+        self._sums = functools.reduce(operator.add, squares)
+        self._shrunk, plain, grown = ops.unstack(ops.sqrt(self._sums))
         self._is_huge = ~ops.isfinite(plain)
         large = ops.where(self._is_huge, self._shrunk * step, plain)
         self.value = ops.where(ops.isfinite(grown), grown / step, large)
         self.is_finite = ops.isfinite(self._shrunk)
+
+    def differentiable(self) -> Variable:
+        """`value`, with the gradient of the unscaled sum. Those of the scaled ones underflow."""
+        root = ops.sqrt(self._sums[1])
+        zero = ops.where(self._is_huge, 0, root - ops.stop_gradient(root))
+        return ops.stop_gradient(self.value) + zero
 
     def clipping(self, limit: float) -> tuple[Variable, Variable]:
         """Two factors that clip the norm to `limit`. As one factor, they might underflow."""

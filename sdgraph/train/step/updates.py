@@ -68,7 +68,7 @@ class StepUpdates:
             weight = cast(weight, self._dtype)
             gradients, weight = self._averaged(gradients, weight, None if scale else loss_failed)
         norm = GlobalNorm(list(gradients.values()))
-        self.norm = ops.where(weight == 0, 0, norm.value)
+        self.norm = ops.where(weight == 0, 0, norm.differentiable())
         skips = ignored = (weight == 0) | loss_failed
         self.applying[empty] = ops.where(ignored, empty + 1, empty)
         if scale:
