@@ -24,11 +24,11 @@ class Arrangement(NamedTuple):
         stack = arrays[0] if len(arrays) == 1 else np.stack(arrays)
         return stack.reshape(self.split).transpose(self.axes).reshape(self.file_shape)
 
-    def from_file(self, tensor: LazyArray, band: int) -> LazyArray:
+    def from_file(self, tensor: LazyArray, most: int) -> LazyArray:
         """The inverse of `to_file`: the same elements, in the order of the arrays.
 
-        If the order differs, about `band` elements are gathered at a time. The tensor is read once
-        for each such band.
+        If the order differs, about `most` elements are gathered at a time. The tensor is read once
+        for each such part.
         """
         if self.axes == tuple(sorted(self.axes)):
             return tensor._replace(shape=self.split)
@@ -39,7 +39,7 @@ class Arrangement(NamedTuple):
             nonlocal held, first
             if not first <= start <= stop <= first + held.size:
                 low = start // row
-                high = min(max(-(-stop // row), low - (-band // row)), rows)
+                high = min(max(-(-stop // row), low - (-most // row)), rows)
                 held = np.empty(0, tensor.dtype)  # freed before the next is made
                 release_freed_memory()
                 held, first = self._gather(tensor, low, high).reshape(-1), low * row
@@ -52,14 +52,14 @@ class Arrangement(NamedTuple):
 
     def _gather(self, tensor: LazyArray, low: int, high: int) -> Array:
         """The rows from `low` to `high` of the array of shape `split`."""
-        band = np.empty((high - low, *self.split[1:]), tensor.dtype)
-        target, wanted = band.transpose(self.axes), (slice(None),) * self.axes.index(0)
+        rows = np.empty((high - low, *self.split[1:]), tensor.dtype)
+        target, wanted = rows.transpose(self.axes), (slice(None),) * self.axes.index(0)
         slab = [self.split[axis] for axis in self.axes[1:]]
         size, skipped = math.prod(slab), 0 if wanted else low
         for start, stop in pieces(0, len(target) * size, size):
             block = tensor.read(skipped * size + start, skipped * size + stop).reshape(-1, *slab)
             target[start // size : stop // size] = block[*wanted, low:high] if wanted else block
-        return band
+        return rows
 
 
 class Entry(NamedTuple):
