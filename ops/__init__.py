@@ -2,17 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from sdgraph.base.exports import star_exports
-from sdgraph.ops.aliases import *
+from sdgraph.base.public_names import star_exports
 from sdgraph.ops.creation import *
-from sdgraph.ops.data_types import *
+from sdgraph.ops.dtype_queries import *
 from sdgraph.ops.einsum import *
 from sdgraph.ops.elementwise.arithmetic import *
 from sdgraph.ops.elementwise.bitwise import *
 from sdgraph.ops.elementwise.casting import *
 from sdgraph.ops.elementwise.comparison import *
 from sdgraph.ops.elementwise.exponential import *
-from sdgraph.ops.elementwise.floats import *
+from sdgraph.ops.elementwise.float_bits import *
 from sdgraph.ops.elementwise.powers import *
 from sdgraph.ops.elementwise.rounding import *
 from sdgraph.ops.elementwise.special import *
@@ -22,8 +21,9 @@ from sdgraph.ops.layout.joining import *
 from sdgraph.ops.layout.manipulation import *
 from sdgraph.ops.layout.padding import *
 from sdgraph.ops.layout.views import *
+from sdgraph.ops.numpy_aliases import *
+from sdgraph.ops.position_arrays import *
 from sdgraph.ops.products import *
-from sdgraph.ops.ranges import *
 from sdgraph.ops.reductions.basic import *
 from sdgraph.ops.reductions.cumulative import *
 from sdgraph.ops.reductions.logsumexp import *

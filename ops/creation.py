@@ -11,16 +11,16 @@ from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import Array, DType, as_dtype, float32, int32, to_array
 from sdgraph.base.errors import DTypeError
 from sdgraph.base.shapes import ArrayType, Shape, ShapeLike, as_shape, require_at_least, static
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import InlineOp
 from sdgraph.graph.op import builtin_op
 from sdgraph.graph.operands import as_variable, cast, graph_of, is_scalar
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index
 from sdgraph.kernels.codegen.scalars import Expr
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Value
 from sdgraph.ops.layout.views import broadcast_to
 

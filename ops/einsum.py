@@ -12,8 +12,8 @@ from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import NUMBERS, accumulator, require_dtype
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import as_axes, size_of
-from sdgraph.graph.building import builder
 from sdgraph.graph.operands import cast, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.layout.manipulation import diagonal, roll
 from sdgraph.ops.layout.views import (

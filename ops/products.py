@@ -7,10 +7,10 @@ import numpy as np
 from sdgraph.base.dtypes import NUMBERS, Array, DType, accumulator, common_dtype, require_dtype
 from sdgraph.base.errors import ShapeError
 from sdgraph.base.shapes import Shape, broadcast_shapes, require_equal, size_of
-from sdgraph.graph.building import builder
 from sdgraph.graph.kinds import EpilogueOp
 from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.kernel import Epilogue
 from sdgraph.kernels.codegen.values import Result, Value

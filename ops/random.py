@@ -30,21 +30,21 @@ from sdgraph.base.dtypes import (
 )
 from sdgraph.base.errors import ConfigError
 from sdgraph.base.shapes import Shape, ShapeLike, as_shape, as_size
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import builtin_op
 from sdgraph.graph.operands import as_variable, cast, graph_of, is_scalar
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.library import define
+from sdgraph.kernels.codegen.wgsl_functions import define
 from sdgraph.ops.checks import Check, CheckConfig
 from sdgraph.ops.elementwise.casting import widened
 from sdgraph.ops.elementwise.exponential import log, log1p, sqrt
 from sdgraph.ops.elementwise.trigonometry import cos
 from sdgraph.ops.layout.views import ShapeConfig, broadcast_to
+from sdgraph.ops.position_arrays import range_scale
 from sdgraph.ops.random_bits import RandomBits, set_rank
-from sdgraph.ops.ranges import range_scale
 from sdgraph.ops.reductions.basic import argmax
 from sdgraph.ops.reductions.logsumexp import stable_shift
 from sdgraph.ops.reductions.sorting import argsort

@@ -15,17 +15,17 @@ import numpy as np
 from sdgraph.base.dtypes import Array, DType, int32, int64, require_dtype, to_array
 from sdgraph.base.errors import ConfigError, GraphError
 from sdgraph.base.shapes import ArrayType, Shape, require_shape, static
-from sdgraph.graph.building import transaction
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import ElementwiseOp, InlineOp, IterationOp
 from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import cast, graph_of
 from sdgraph.graph.tape import draw_stream, top_level
+from sdgraph.graph.transactions import transaction
 from sdgraph.graph.variable import Variable
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index, flatten, setting
 from sdgraph.kernels.codegen.scalars import Expr
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.threefry import threefry
 from sdgraph.kernels.codegen.values import Value
 from sdgraph.ops.layout.views import ShapeConfig

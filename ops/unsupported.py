@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from sdgraph.base.errors import UnsupportedError
-from sdgraph.base.exports import named
+from sdgraph.base.public_names import named
 
 __all__ = [
     "argwhere",

@@ -13,7 +13,7 @@ if (_checkout / "pyproject.toml").is_file() and (_checkout / "kernels").is_dir()
 from sdgraph import init, layers, losses, metrics, nn, ops, providers, random
 from sdgraph.autodiff import grad
 from sdgraph.base import errors as _errors
-from sdgraph.base import exports as _exports
+from sdgraph.base import public_names as _public_names
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Dim
 from sdgraph.base.shapes import require_at_least, require_equal
@@ -38,7 +38,7 @@ _LATE = {
     "serialization": ["load", "load_weights", "save", "save_weights"],
     "train": ["History", "Trainer"],
 }
-__getattr__, __dir__ = _exports.on_first_use(__name__, _LATE)
+__getattr__, __dir__ = _public_names.on_first_use(__name__, _LATE)
 
 __all__ = [
     *("Config", "DeviceInfo", "Dim", "ElementwiseOp", "Graph", "Node", "Op", "Shader", "Variable"),
@@ -47,5 +47,5 @@ __all__ = [
     *("extend", "init", "layers", "listeners", "losses", "metrics", "nn", "onnx", "optim"),
     *("random", "schedules", "testing"),
     *(name for names in _LATE.values() for name in names),
-    *_exports.publish(__name__, _errors, ops, _control),
+    *_public_names.publish(__name__, _errors, ops, _control),
 ]

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Mapping
 
 from sdgraph.base.errors import GradientError, ShapeError
 from sdgraph.base.shapes import broadcast_shapes
-from sdgraph.graph.building import builder
-from sdgraph.graph.inference import expand_node, independent
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Gradients, Variables
 from sdgraph.graph.operands import as_variables, cast, graph_of, is_scalar, literal_of
 from sdgraph.graph.protocols import array_functions
 from sdgraph.graph.tape import differentiating, mode_of, on_behalf_of, on_tape
+from sdgraph.graph.transactions import builder
+from sdgraph.graph.type_inference import expand_node, independent
 from sdgraph.graph.variable import Node, Operand, Variable
 from sdgraph.graph.walk import Packed, Structure, needed_nodes, require_own_uses
 

@@ -15,7 +15,6 @@ from sdgraph.base.shapes import (
     size_of,
 )
 from sdgraph.base.size_class import SizeClass
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config, register_config
 from sdgraph.graph.kinds import (
     AnchorOp,
@@ -31,11 +30,12 @@ from sdgraph.graph.kinds import (
 )
 from sdgraph.graph.op import Op, register_op
 from sdgraph.graph.operands import as_variables, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index, flatten, unflatten
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.codegen.scalars import Expr, wrap
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Computed, Result, Tensor, Value
 from sdgraph.kernels.templates.contraction import Contraction
 from sdgraph.kernels.templates.pointwise import Pointwise

@@ -12,10 +12,10 @@ from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import INTEGERS, Array, accumulator, float32, int32, promote, require_dtype
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import require_shape
-from sdgraph.graph.building import builder
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, as_variables, cast, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.checks import Check, CheckConfig
 from sdgraph.ops.creation import iota

@@ -59,6 +59,8 @@ from sdgraph.ops.nn.pool.pooling import Pool3DConfig as Pool3DConfig
 from sdgraph.ops.nn.pool.pooling import global_avg_pool as global_avg_pool
 from sdgraph.ops.nn.pool.pooling import global_max_pool as global_max_pool
 from sdgraph.ops.nn.pool.pooling import global_min_pool as global_min_pool
+from sdgraph.ops.nn.random_activations import gumbel_softmax as gumbel_softmax
+from sdgraph.ops.nn.random_activations import rrelu as rrelu
 from sdgraph.ops.nn.recurrent import gru as gru
 from sdgraph.ops.nn.recurrent import lstm as lstm
 from sdgraph.ops.nn.resampling import depth_to_space as depth_to_space
@@ -69,8 +71,6 @@ from sdgraph.ops.nn.resampling import space_to_depth as space_to_depth
 from sdgraph.ops.nn.softmax import log_softmax as log_softmax
 from sdgraph.ops.nn.softmax import softmax as softmax
 from sdgraph.ops.nn.softmax import softmin as softmin
-from sdgraph.ops.nn.stochastic import gumbel_softmax as gumbel_softmax
-from sdgraph.ops.nn.stochastic import rrelu as rrelu
 from sdgraph.ops.nn.vectors import cosine_similarity as cosine_similarity
 from sdgraph.ops.nn.vectors import normalize as normalize
 from sdgraph.ops.nn.vectors import rotary_embedding as rotary_embedding

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
-from sdgraph.base.extras import import_extra
+from sdgraph.base.optional_imports import import_extra
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 

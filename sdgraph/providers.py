@@ -11,7 +11,7 @@ from sdgraph import ops
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dtypes import as_dtype, float32
 from sdgraph.base.errors import ConfigError, ShapeError
-from sdgraph.base.exports import importing_late
+from sdgraph.base.public_names import importing_late
 from sdgraph.base.shapes import ArrayType, ShapeLike, as_shape
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import Op, Variables

@@ -7,10 +7,10 @@ import numpy as np
 from sdgraph.base.dtypes import float32
 from sdgraph.base.errors import ConfigError, DTypeError, GraphError, UnsupportedError
 from sdgraph.graph.cell import Cell, LazyArray
-from sdgraph.graph.copying import copy_graph, copy_leaf
+from sdgraph.graph.copy_graph import copy_graph, copy_leaf
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.names import is_generated
-from sdgraph.graph.selection import Only, select_variables
+from sdgraph.graph.select_variables import Only, select_variables
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.codegen.formats import PACKED_FORMATS, Format
 

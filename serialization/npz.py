@@ -19,8 +19,8 @@ from numpy.typing import DTypeLike
 from sdgraph.base.dtypes import Array, DType, float32
 from sdgraph.base.errors import FormatError
 from sdgraph.graph.cell import PIECE, LazyArray
-from sdgraph.serialization.limits import UnsupportedFileError, reading
-from sdgraph.serialization.paths import PathLike, refuse_lfs_pointer, replacing
+from sdgraph.serialization.atomic_files import PathLike, refuse_lfs_pointer, replacing
+from sdgraph.serialization.file_limits import UnsupportedFileError, reading
 from sdgraph.serialization.safetensors_file import widen_bfloat16
 from sdgraph.serialization.weights.arrangement import permuted
 

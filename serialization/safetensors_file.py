@@ -16,8 +16,8 @@ from sdgraph.base.dtypes import Array, float32
 from sdgraph.base.errors import FormatError, LimitError
 from sdgraph.graph.cell import LazyArray
 from sdgraph.kernels.codegen.formats import BFloat16
-from sdgraph.serialization.limits import MAX_HEADER_BYTES, UnsupportedFileError
-from sdgraph.serialization.paths import PathLike, refuse_lfs_pointer, replacing
+from sdgraph.serialization.atomic_files import PathLike, refuse_lfs_pointer, replacing
+from sdgraph.serialization.file_limits import MAX_HEADER_BYTES, UnsupportedFileError
 
 _DTYPES = {"BOOL": "?", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
     f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)

@@ -31,8 +31,8 @@ MODULES = {
 #: and the others import what their caller or the user names.
 IMPORT_BY_NAME = {
     *("sdgraph", "sdgraph.onnx"),
-    *("sdgraph.base.exports", "sdgraph.base.extras"),
-    "sdgraph.cli.models",
+    *("sdgraph.base.public_names", "sdgraph.base.optional_imports"),
+    "sdgraph.cli.open_model",
 }
 
 

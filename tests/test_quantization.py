@@ -8,7 +8,7 @@ import pytest
 from safetensors import safe_open
 
 import sdgraph as sd
-from sdgraph.runtime.execution.tuning import Tuner
+from sdgraph.runtime.execution.autotuning import Tuner
 from tests.serialization.graphs import read_parts, write_parts
 
 FORMATS = ["bfloat16", "float16"]

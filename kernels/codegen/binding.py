@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from sdgraph.base.dtypes import DType, bool_, float16
+from sdgraph.kernels.codegen.buffer_layout import Segments
 from sdgraph.kernels.codegen.formats import Format
-from sdgraph.kernels.codegen.storage import Segments
 
 
 @dataclass

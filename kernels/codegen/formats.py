@@ -14,9 +14,9 @@ from typing import ClassVar
 import numpy as np
 
 from sdgraph.base.dtypes import Array, DType, bool_, float16, float32, to_array
-from sdgraph.kernels.codegen.library import define
+from sdgraph.kernels.codegen.buffer_layout import VECTOR, Count, stored_bytes
 from sdgraph.kernels.codegen.scalars import wgsl_type
-from sdgraph.kernels.codegen.storage import VECTOR, Count, stored_bytes
+from sdgraph.kernels.codegen.wgsl_functions import define
 
 #: Given WGSL for a position in a binding's array, gives WGSL for the item there.
 GetItem = Callable[[str], str]

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from sdgraph.base.dims import Atom, Dim, Size, expression_of, terms, text_of, varies
 from sdgraph.base.dtypes import DType
-from sdgraph.base.expressions import Expression, combine
 from sdgraph.base.shapes import Shape, size_of
+from sdgraph.base.size_expressions import Expression, combine
 
 Index = tuple[Size, ...]
 

@@ -20,7 +20,7 @@ from sdgraph.kernels.codegen.scalars import Expr
 from sdgraph.kernels.codegen.values import Result, Tensor, Value
 
 if TYPE_CHECKING:
-    from sdgraph.kernels.codegen.code import Code
+    from sdgraph.kernels.codegen.shader_builder import Code
 
 #: The most loop iterations that one invocation may run, over all of its loops together. Some
 #: drivers end every loop, with no error, at 65,535.

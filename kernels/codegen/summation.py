@@ -1,6 +1,6 @@
 """Sums of floats whose error does not grow with their length, by Kahan's compensation."""
 
-from sdgraph.kernels.codegen.library import define
+from sdgraph.kernels.codegen.wgsl_functions import define
 
 #: The most terms that are added to one total plainly. With what teams and parts add after them, no
 #: sum is rounded more than 64 times in a row, which is the bound that the manual states.

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from sdgraph.base.dtypes import Array
-from sdgraph.kernels.codegen.library import define
+from sdgraph.kernels.codegen.wgsl_functions import define
 
 PARITY = 0x1BD11BDA
 ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

@@ -15,13 +15,13 @@ from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import DType
 from sdgraph.base.errors import ShapeError
 from sdgraph.base.shapes import Shape, size_of
+from sdgraph.kernels.codegen.buffer_layout import Segments
 from sdgraph.kernels.codegen.formats import Format, plain
 from sdgraph.kernels.codegen.index import Index, broadcast_index, flatten, reshape_index
 from sdgraph.kernels.codegen.scalars import Expr
-from sdgraph.kernels.codegen.storage import Segments
 
 if TYPE_CHECKING:
-    from sdgraph.kernels.codegen.code import Code
+    from sdgraph.kernels.codegen.shader_builder import Code
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size
-from sdgraph.kernels.codegen.storage import VECTOR
+from sdgraph.kernels.codegen.buffer_layout import VECTOR
 
 #: The invocations that keep a device of each family busy.
 BUSY = {"cpu": 256, "gpu": 1 << 15}

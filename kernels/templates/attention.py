@@ -20,12 +20,12 @@ from sdgraph.base.dims import Size, ceil_divide, evaluate
 from sdgraph.base.dtypes import bool_, float32
 from sdgraph.base.shapes import size_of
 from sdgraph.base.size_class import SizeClass
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index, counter, flatten, unflatten
 from sdgraph.kernels.codegen.kernel import Kernel, Launch
-from sdgraph.kernels.codegen.library import define
 from sdgraph.kernels.codegen.scalars import wrap
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Tensor, Value
+from sdgraph.kernels.codegen.wgsl_functions import define
 from sdgraph.kernels.schedules.attention import MAX_WIDTH, Extents, SweepTiling, choose_tiling
 
 Target = Literal["output", "query", "key", "value"]

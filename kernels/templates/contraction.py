@@ -13,12 +13,12 @@ from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size, ceil_divide
 from sdgraph.base.dtypes import float32
 from sdgraph.base.size_class import SizeClass
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import counter, setting, unflatten
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
-from sdgraph.kernels.codegen.library import define
 from sdgraph.kernels.codegen.scalars import Expr, wrap
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Result, Tensor, Value
+from sdgraph.kernels.codegen.wgsl_functions import define
 from sdgraph.kernels.schedules.common import vector_width
 from sdgraph.kernels.schedules.contraction import (
     DEPTH,

@@ -14,10 +14,10 @@ from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size, ceil_divide
 from sdgraph.base.dtypes import accumulator
 from sdgraph.base.size_class import SizeClass
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import flatten, unflatten
 from sdgraph.kernels.codegen.kernel import Kernel, Launch
 from sdgraph.kernels.codegen.scalars import Expr, Formula, apply_formula, select, wrap
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Tensor, Value
 from sdgraph.kernels.schedules.common import choose_workgroup_size
 

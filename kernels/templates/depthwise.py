@@ -21,10 +21,10 @@ from sdgraph.base.dims import Size, ceil_divide, evaluate
 from sdgraph.base.dtypes import float32
 from sdgraph.base.shapes import size_of
 from sdgraph.base.size_class import SizeClass
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index, counter, flatten, setting, unflatten
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.codegen.scalars import wrap
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Result, Tensor, Value
 from sdgraph.kernels.schedules.common import BUSY, choose_workgroup_size, vector_width
 from sdgraph.kernels.schedules.reduction import RowSchedule

@@ -21,10 +21,10 @@ from sdgraph.base.dtypes import DType, accumulator, float32
 from sdgraph.base.errors import ConfigError, LimitError
 from sdgraph.base.shapes import Shape, require_rank
 from sdgraph.base.size_class import SizeClass
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import counter, setting, unflatten
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.codegen.scalars import Expr, Formula, apply_formula, wgsl_type, wrap
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.summation import PLAIN_TERMS
 from sdgraph.kernels.codegen.values import Result, Tensor, Value
 from sdgraph.kernels.schedules.common import workgroup_sizes

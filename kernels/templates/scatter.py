@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size, ceil_divide, maximum
 from sdgraph.base.size_class import SizeClass
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import flatten, setting, unflatten
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.codegen.scalars import Expr, Formula, apply_formula, wrap
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.summation import PLAIN_TERMS
 from sdgraph.kernels.codegen.values import Computed, Tensor, Value
 from sdgraph.kernels.schedules.common import power_of_two, vector_width

@@ -10,7 +10,7 @@ from sdgraph.base.shapes import ArrayType
 from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.codegen.kernel import Kernel, Launch
 from sdgraph.kernels.codegen.values import Tensor
-from sdgraph.kernels.wgsl_declarations import read_declarations
+from sdgraph.kernels.parse_user_wgsl import read_declarations
 
 #: What a plan shows for a workgroup size that only the WGSL compiler can work out.
 _UNKNOWN = (0, 0, 0)

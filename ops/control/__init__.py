@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from sdgraph.base.exports import star_exports
+from sdgraph.base.public_names import star_exports
 from sdgraph.ops.control.branching import *
+from sdgraph.ops.control.custom_gradients import *
 from sdgraph.ops.control.derivatives import *
-from sdgraph.ops.control.looping import *
-from sdgraph.ops.control.marking import *
+from sdgraph.ops.control.scan_while import *
 
 if not TYPE_CHECKING:  # a type checker would take a computed list for an empty one
     __all__ = star_exports(__name__)

@@ -8,13 +8,13 @@ from sdgraph.autodiff import is_absent, pull_through, zeros_like
 from sdgraph.base.dtypes import DType, bool_, require_dtype
 from sdgraph.base.errors import DTypeError
 from sdgraph.base.shapes import Shape, require_shape
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.subgraph import Subgraph, trace_call
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.control.forms import PyTree, as_flag, find_graph
-from sdgraph.ops.control.loop import add_loop
+from sdgraph.ops.control.loop_primitive import add_loop
+from sdgraph.ops.control.pytrees import PyTree, as_flag, find_graph
 from sdgraph.ops.elementwise.comparison import refuse_python_bool, where
 
 __all__ = ["cond"]

@@ -4,14 +4,14 @@ from typing import Any
 
 from sdgraph.autodiff import grad, zeros_like
 from sdgraph.base.errors import GradientError
-from sdgraph.graph.building import builder
 from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import cast
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import Packed, Structure
-from sdgraph.ops.control.forms import PyTree
-from sdgraph.ops.control.loop import add_loop
-from sdgraph.ops.control.marking import Distinct
+from sdgraph.ops.control.custom_gradients import Distinct
+from sdgraph.ops.control.loop_primitive import add_loop
+from sdgraph.ops.control.pytrees import PyTree
 from sdgraph.ops.creation import iota
 from sdgraph.ops.layout.views import reshape
 

@@ -3,13 +3,13 @@
 import numpy as np
 
 from sdgraph.base.dtypes import FLOATS, NUMBERS
-from sdgraph.graph.building import builder
 from sdgraph.graph.op import Gradients
 from sdgraph.graph.operands import promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.library import define
+from sdgraph.kernels.codegen.wgsl_functions import define
 from sdgraph.ops.elementwise.comparison import greater, isnan, less, where
-from sdgraph.ops.elementwise.formulas import Unary, binary, unary
+from sdgraph.ops.elementwise.formula_op import Unary, binary, unary
 
 __all__ = [
     "abs",

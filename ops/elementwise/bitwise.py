@@ -3,11 +3,11 @@
 import numpy as np
 
 from sdgraph.base.dtypes import INTEGERS, bool_
-from sdgraph.graph.building import builder
 from sdgraph.graph.operands import cast, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.library import define
-from sdgraph.ops.elementwise.formulas import binary, unary
+from sdgraph.kernels.codegen.wgsl_functions import define
+from sdgraph.ops.elementwise.formula_op import binary, unary
 
 __all__ = [
     "bitwise_and",

@@ -18,14 +18,14 @@ from sdgraph.base.dtypes import (
     promote,
     uint8,
 )
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import cast, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.library import define
 from sdgraph.kernels.codegen.scalars import Expr, wgsl_type
+from sdgraph.kernels.codegen.wgsl_functions import define
 
 __all__ = ["astype", "stop_gradient"]
 

@@ -7,14 +7,14 @@ import numpy as np
 
 from sdgraph.base.dtypes import Array, DType, bool_, common_dtype, require_dtype
 from sdgraph.base.errors import GraphError
-from sdgraph.graph.building import builder
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import as_variables, graph_of, literal_of, promoted
 from sdgraph.graph.tape import recording
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.scalars import Expr, select
-from sdgraph.ops.elementwise.formulas import Binary, Unary, binary, unary
+from sdgraph.ops.elementwise.formula_op import Binary, Unary, binary, unary
 from sdgraph.ops.layout.views import broadcast_to
 
 __all__ = [

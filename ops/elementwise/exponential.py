@@ -11,11 +11,11 @@ import numpy as np
 from sdgraph.base.dtypes import FLOATS, Array
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.variable import Variable
-from sdgraph.kernels.codegen.library import define
+from sdgraph.kernels.codegen.wgsl_functions import define
 from sdgraph.ops.creation import ones_like
 from sdgraph.ops.elementwise.arithmetic import sign
 from sdgraph.ops.elementwise.comparison import isinf, where
-from sdgraph.ops.elementwise.formulas import (
+from sdgraph.ops.elementwise.formula_op import (
     Binary,
     Unary,
     binary,

@@ -7,23 +7,23 @@ import numpy as np
 from sdgraph.base.dtypes import FLOATS, INTEGERS, NUMBERS, Array, DType, common_dtype, require_dtype
 from sdgraph.base.errors import DTypeError
 from sdgraph.base.shapes import Shape, broadcast_shapes
-from sdgraph.graph.building import builder
 from sdgraph.graph.kinds import AnchorOp
 from sdgraph.graph.op import Gradients, builtin_op
 from sdgraph.graph.operands import is_scalar, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index
 from sdgraph.kernels.codegen.kernel import Epilogue
-from sdgraph.kernels.codegen.library import define
 from sdgraph.kernels.codegen.scalars import Expr, apply_formula
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Computed, Tensor, Value
+from sdgraph.kernels.codegen.wgsl_functions import define
 from sdgraph.kernels.templates.pointwise import Pointwise
 from sdgraph.ops.creation import ones_like
 from sdgraph.ops.elementwise.arithmetic import positive, square
 from sdgraph.ops.elementwise.comparison import isinf, where
 from sdgraph.ops.elementwise.exponential import log, rsqrt, sqrt
-from sdgraph.ops.elementwise.formulas import binary
+from sdgraph.ops.elementwise.formula_op import binary
 
 __all__ = ["pow"]
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from sdgraph.base.dtypes import NUMBERS, Array
-from sdgraph.kernels.codegen.library import define
-from sdgraph.ops.elementwise.formulas import Unary, binary, unary
+from sdgraph.kernels.codegen.wgsl_functions import define
+from sdgraph.ops.elementwise.formula_op import Unary, binary, unary
 
 __all__ = ["ceil", "floor", "floor_divide", "fmod", "remainder", "round", "trunc"]
 

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from sdgraph.graph.variable import Variable
-from sdgraph.kernels.codegen.library import define, polynomial
+from sdgraph.kernels.codegen.wgsl_functions import define, polynomial
 from sdgraph.ops.elementwise.arithmetic import clip, square
 from sdgraph.ops.elementwise.exponential import exp
-from sdgraph.ops.elementwise.formulas import float_function
+from sdgraph.ops.elementwise.formula_op import float_function
 
 __all__ = ["erf", "erfc"]
 

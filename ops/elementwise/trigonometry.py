@@ -11,11 +11,11 @@ import numpy as np
 from sdgraph.base.dtypes import FLOATS
 from sdgraph.graph.op import Gradients
 from sdgraph.graph.variable import Variable
-from sdgraph.kernels.codegen.library import define, polynomial
+from sdgraph.kernels.codegen.wgsl_functions import define, polynomial
 from sdgraph.ops.elementwise.arithmetic import square
 from sdgraph.ops.elementwise.comparison import where
 from sdgraph.ops.elementwise.exponential import HypotSlope, hypot, rsqrt, safe_hypot
-from sdgraph.ops.elementwise.formulas import Unary, binary, float_function, wide_range_function
+from sdgraph.ops.elementwise.formula_op import Unary, binary, float_function, wide_range_function
 
 __all__ = [
     "acos",

@@ -24,9 +24,9 @@ from sdgraph.graph.kinds import EditOp, IndexMapOp
 from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index
 from sdgraph.kernels.codegen.scalars import Expr, Formula
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Tensor, Value
 from sdgraph.kernels.templates.scatter import Scatter
 from sdgraph.ops.creation import iota, zeros_like

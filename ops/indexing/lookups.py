@@ -12,9 +12,9 @@ from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import DType, int32
 from sdgraph.base.errors import DTypeError, ShapeError
 from sdgraph.base.shapes import Shape, as_axis, as_size, broadcast_shapes, require_rank, size_of
-from sdgraph.graph.building import builder
 from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, as_variables, cast, graph_of, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.checks import as_indices, checked_classes, checked_positions
 from sdgraph.ops.creation import ones_like

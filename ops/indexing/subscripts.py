@@ -15,7 +15,7 @@ from sdgraph.base.dims import Dim, Size, ceil_divide, maximum, minimum
 from sdgraph.base.dtypes import bool_, to_array
 from sdgraph.base.errors import AxisError, ShapeError, UnsupportedError
 from sdgraph.base.shapes import Shape, as_size, size_of
-from sdgraph.graph.building import builder, transaction
+from sdgraph.graph.transactions import builder, transaction
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.checks import as_indices, checked_positions
 from sdgraph.ops.elementwise import arithmetic

@@ -12,16 +12,16 @@ from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import Array, as_dtype
 from sdgraph.base.errors import ShapeError
 from sdgraph.base.shapes import ArrayType, Shape, as_axis, require_equal
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.kinds import IndexMapOp
 from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast, graph_of, is_scalar, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index
 from sdgraph.kernels.codegen.scalars import Expr
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Value
 from sdgraph.ops.layout.slicing import slice_axis
 from sdgraph.ops.layout.views import expand_dims, expect_shape, ravel, reshape

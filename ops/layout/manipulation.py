@@ -11,8 +11,8 @@ from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import INTEGERS, bool_, int32, require_dtype, to_array
 from sdgraph.base.errors import ShapeError, UnsupportedError
 from sdgraph.base.shapes import Axes, ShapeLike, as_axes, as_axis, as_shape, as_size, require_shape
-from sdgraph.graph.building import builder
 from sdgraph.graph.operands import as_variable, cast, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.creation import iota
 from sdgraph.ops.elementwise.comparison import where
@@ -29,7 +29,7 @@ from sdgraph.ops.layout.views import (
     reshape,
     with_size,
 )
-from sdgraph.ops.ranges import eye
+from sdgraph.ops.position_arrays import eye
 
 __all__ = [
     "array_split",

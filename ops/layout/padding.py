@@ -10,10 +10,10 @@ from sdgraph.base import dims
 from sdgraph.base.dims import Size
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import as_size, require_at_least, require_rank
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, literal_of
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.creation import iota
 from sdgraph.ops.elementwise.arithmetic import clip, minimum

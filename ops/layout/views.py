@@ -20,11 +20,11 @@ from sdgraph.base.shapes import (
     size_of,
     static,
 )
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import IndexMapOp
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, as_variables, graph_of
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.index import (
     Index,

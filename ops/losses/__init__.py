@@ -5,8 +5,8 @@ An outcome whose probability is zero adds nothing to a loss, even if its log-pro
 
 from typing import TYPE_CHECKING
 
-from sdgraph.base.exports import star_exports
-from sdgraph.ops.losses.classes import *
+from sdgraph.base.public_names import star_exports
+from sdgraph.ops.losses.classification import *
 from sdgraph.ops.losses.probabilities import *
 from sdgraph.ops.losses.regression import *
 

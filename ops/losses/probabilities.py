@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sdgraph.base.shapes import broadcast_shapes, require_shape, size_of
-from sdgraph.graph.building import builder
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variables
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.arithmetic import maximum
 from sdgraph.ops.elementwise.comparison import where

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from sdgraph.base.errors import ConfigError
 from sdgraph.base.shapes import require_shape
-from sdgraph.graph.building import builder
 from sdgraph.graph.op import Variables, builtin_op
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.arithmetic import abs, maximum, square
 from sdgraph.ops.elementwise.casting import widened

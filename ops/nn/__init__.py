@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from sdgraph.base.exports import star_exports
+from sdgraph.base.public_names import star_exports
 from sdgraph.ops.nn.activations import *
 from sdgraph.ops.nn.attention.multi_head import *
 from sdgraph.ops.nn.attention.scaled_dot_product import *
@@ -13,10 +13,10 @@ from sdgraph.ops.nn.gelu_silu import *
 from sdgraph.ops.nn.linear import *
 from sdgraph.ops.nn.normalization import *
 from sdgraph.ops.nn.pool.pooling import *
+from sdgraph.ops.nn.random_activations import *
 from sdgraph.ops.nn.recurrent import *
 from sdgraph.ops.nn.resampling import *
 from sdgraph.ops.nn.softmax import *
-from sdgraph.ops.nn.stochastic import *
 from sdgraph.ops.nn.vectors import *
 
 if not TYPE_CHECKING:  # a type checker would take a computed list for an empty one

@@ -15,16 +15,16 @@ import numpy as np
 from sdgraph.base.dtypes import FLOATS
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import as_axis, require_equal
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import cast, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.arithmetic import abs, reciprocal, square
 from sdgraph.ops.elementwise.casting import widened
 from sdgraph.ops.elementwise.comparison import where
 from sdgraph.ops.elementwise.exponential import expm1, sigmoid, tanh
-from sdgraph.ops.elementwise.formulas import unary
+from sdgraph.ops.elementwise.formula_op import unary
 from sdgraph.ops.layout.slicing import slice_axis
 from sdgraph.ops.layout.views import aligned_with, reshape
 

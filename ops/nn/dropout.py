@@ -9,18 +9,18 @@ import numpy as np
 
 from sdgraph.base.dtypes import Array, DType, accumulator, as_dtype, bool_, int64, require_dtype
 from sdgraph.base.shapes import ArrayType, Axes, Shape, as_axes, require_shape
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import InlineOp
 from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import cast, literal_of, promoted
 from sdgraph.graph.tape import draw_stream
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index
 from sdgraph.kernels.codegen.scalars import Expr
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Value
-from sdgraph.ops.nn.arguments import as_training_flag, require_rate
+from sdgraph.ops.nn.argument_checks import as_training_flag, require_rate
 from sdgraph.ops.random_bits import StreamConfig, run_key
 
 __all__ = ["dropout"]

@@ -12,11 +12,11 @@ import numpy as np
 
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import ConfigError
-from sdgraph.graph.building import builder
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.library import define
+from sdgraph.kernels.codegen.wgsl_functions import define
 from sdgraph.ops.elementwise.exponential import exp, sigmoid
-from sdgraph.ops.elementwise.formulas import Unary, float_function
+from sdgraph.ops.elementwise.formula_op import Unary, float_function
 from sdgraph.ops.nn.activations import hardtanh
 
 __all__ = ["gelu", "silu"]

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from sdgraph.base.shapes import require_at_least, require_rank
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, graph_of
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.checks import checked_positions
 from sdgraph.ops.elementwise.casting import stop_gradient

@@ -10,17 +10,17 @@ import numpy as np
 from sdgraph.base.dtypes import accumulator
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import Axes, as_axes, as_axis, require_equal, size_of
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, as_variables, cast, literal_of, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.arithmetic import square
 from sdgraph.ops.elementwise.casting import widened
 from sdgraph.ops.elementwise.comparison import isinf, where
 from sdgraph.ops.elementwise.exponential import rsqrt
 from sdgraph.ops.layout.views import aligned_with, reshape
-from sdgraph.ops.nn.arguments import as_count, as_training_flag
+from sdgraph.ops.nn.argument_checks import as_count, as_training_flag
 from sdgraph.ops.reductions.basic import mean, sum
 from sdgraph.ops.reductions.centring import SplitMean, split_mean
 

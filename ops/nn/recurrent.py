@@ -12,12 +12,12 @@ from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import INTEGERS, require_dtype
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import Shape, require_rank
-from sdgraph.graph.building import builder
 from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import as_variable, cast, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.checks import Check, CheckConfig
-from sdgraph.ops.control.looping import scan
+from sdgraph.ops.control.scan_while import scan
 from sdgraph.ops.creation import iota
 from sdgraph.ops.elementwise.casting import at_least_int32
 from sdgraph.ops.elementwise.comparison import where

@@ -13,10 +13,10 @@ from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import int64
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import require_at_least, require_equal, require_rank
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.creation import iota
 from sdgraph.ops.elementwise.arithmetic import maximum, minimum
@@ -24,7 +24,7 @@ from sdgraph.ops.elementwise.casting import widened
 from sdgraph.ops.elementwise.comparison import where
 from sdgraph.ops.indexing.lookups import take
 from sdgraph.ops.layout.views import aligned_with, broadcast_to, expand_dims, permute_dims, reshape
-from sdgraph.ops.nn.arguments import as_count
+from sdgraph.ops.nn.argument_checks import as_count
 
 __all__ = ["depth_to_space", "interpolate", "pixel_shuffle", "pixel_unshuffle", "space_to_depth"]
 

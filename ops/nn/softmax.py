@@ -1,9 +1,9 @@
 """Softmax and its logarithm. Over the last axis, each is one dispatch."""
 
 from sdgraph.base.shapes import as_axis
-from sdgraph.graph.building import builder
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import cast, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.casting import stop_gradient, widened
 from sdgraph.ops.elementwise.comparison import where

@@ -6,8 +6,8 @@ import numpy as np
 
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import Axes, broadcast_shapes, require_shape
-from sdgraph.graph.building import builder
 from sdgraph.graph.operands import as_variables, cast, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.creation import iota
 from sdgraph.ops.elementwise.arithmetic import maximum

@@ -10,11 +10,11 @@ from numpy.typing import DTypeLike
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import Array, DType, as_dtype, bool_
 from sdgraph.base.shapes import Axes, Shape, as_axes, as_axis, require_at_least, size_of
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import ReductionOp
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.scalars import Formula
 from sdgraph.kernels.codegen.values import Result, Value

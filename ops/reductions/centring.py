@@ -14,11 +14,11 @@ from sdgraph.base.shapes import ArrayType, Shape
 from sdgraph.graph.kinds import InlineOp
 from sdgraph.graph.op import Variables, builtin_op
 from sdgraph.graph.variable import Variable
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index, unflatten
-from sdgraph.kernels.codegen.library import define
 from sdgraph.kernels.codegen.scalars import Expr
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Computed, Result, Value
+from sdgraph.kernels.codegen.wgsl_functions import define
 from sdgraph.kernels.templates.reduction import Reduction
 from sdgraph.ops.elementwise import arithmetic
 from sdgraph.ops.elementwise.casting import stop_gradient

@@ -13,9 +13,9 @@ from numpy.typing import DTypeLike
 from sdgraph.base.dtypes import FLOATS, Array, DType, common_dtype, require_dtype
 from sdgraph.base.errors import ShapeError
 from sdgraph.base.shapes import Axes, Shape, as_axis, require_rank, require_shape, size_of
-from sdgraph.graph.building import builder
 from sdgraph.graph.kinds import AnchorOp
 from sdgraph.graph.op import Gradients, Variables, builtin_op
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.scalars import Formula
 from sdgraph.kernels.codegen.values import Tensor, Value

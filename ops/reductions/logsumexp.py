@@ -3,9 +3,9 @@
 import math
 
 from sdgraph.base.shapes import Axes
-from sdgraph.graph.building import builder
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import cast, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.casting import stop_gradient, widened
 from sdgraph.ops.elementwise.comparison import isfinite, where

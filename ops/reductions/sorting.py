@@ -22,14 +22,14 @@ from sdgraph.base.dtypes import (
     require_dtype,
 )
 from sdgraph.base.shapes import Shape, as_size, require_at_least, require_rank, size_of
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import AnchorOp, ElementwiseOp
 from sdgraph.graph.op import Variables, builtin_op
 from sdgraph.graph.operands import as_variable, promoted, with_room
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.library import define
 from sdgraph.kernels.codegen.values import Tensor, Value
+from sdgraph.kernels.codegen.wgsl_functions import define
 from sdgraph.kernels.templates.sort import Bisect, Sort
 from sdgraph.ops.elementwise.casting import at_least_int32
 from sdgraph.ops.elementwise.comparison import isnan

@@ -10,9 +10,9 @@ from sdgraph.autodiff import pull_through
 from sdgraph.base.dtypes import DType, bool_
 from sdgraph.base.errors import ConfigError
 from sdgraph.base.shapes import Axes, as_axes
-from sdgraph.graph.building import builder
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.arithmetic import abs, clip, maximum, sign
 from sdgraph.ops.elementwise.casting import widened

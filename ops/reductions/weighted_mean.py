@@ -3,9 +3,9 @@
 import math
 
 from sdgraph.base.shapes import broadcast_shapes, require_shape
-from sdgraph.graph.building import builder
 from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.elementwise.casting import widened
 from sdgraph.ops.elementwise.comparison import isfinite, where

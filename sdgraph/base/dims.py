@@ -20,9 +20,9 @@ from typing import Any, TypeAlias, overload
 
 from sdgraph.base import polynomials
 from sdgraph.base.errors import LimitError, ShapeError
-from sdgraph.base.expressions import Expression, combine, total, value_of
-from sdgraph.base.location import called_by_user
 from sdgraph.base.polynomials import Terms, format_terms
+from sdgraph.base.size_expressions import Expression, combine, total, value_of
+from sdgraph.base.user_location import called_by_user
 
 #: The value of each symbol, by name.
 Sizes: TypeAlias = Mapping[str, int]

@@ -14,8 +14,8 @@ from sdgraph.base.dims import (
     symbols,
     terms,
 )
-from sdgraph.base.expressions import Range, range_of
 from sdgraph.base.shapes import Shape
+from sdgraph.base.size_expressions import Range, range_of
 
 #: Tiles are chosen as if no symbol were less than this, so small batches all share their shaders.
 _TYPICAL = 64

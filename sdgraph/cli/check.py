@@ -10,7 +10,7 @@ import numpy as np
 
 import sdgraph as sd
 from sdgraph.base.dtypes import Array
-from sdgraph.base.tables import table
+from sdgraph.base.text_tables import table
 from sdgraph.cli.check_cases import FAMILIES, Inputs
 from sdgraph.cli.device_choice import add_device_arguments, open_device
 from sdgraph.cli.devices import device_record, device_text

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 
 import sdgraph as sd
-from sdgraph.base.tables import printable
+from sdgraph.base.text_tables import printable
 from sdgraph.cli import check, convert, devices, plan, profile, run, show
 
 _SUBCOMMANDS = (devices, check, show, plan, run, profile, convert)

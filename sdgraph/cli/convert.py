@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import sdgraph as sd
-from sdgraph.cli.models import add_model_arguments, load_model, outputs_of
+from sdgraph.cli.open_model import add_model_arguments, load_model, outputs_of
 from sdgraph.cli.report import Report
 
 _WEIGHTS = (".safetensors", ".npz")

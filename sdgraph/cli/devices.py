@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any
 
 import sdgraph as sd
-from sdgraph.base.tables import format_bytes
+from sdgraph.base.text_tables import format_bytes
 from sdgraph.cli.report import Report
 
 _DRIVERS = """\

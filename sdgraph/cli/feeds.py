@@ -10,8 +10,8 @@ import numpy as np
 
 import sdgraph as sd
 from sdgraph.base.dtypes import Array
+from sdgraph.serialization.atomic_files import as_path
 from sdgraph.serialization.npz import Member, open_members
-from sdgraph.serialization.paths import as_path
 
 
 def add_feed_arguments(parser: argparse.ArgumentParser) -> None:

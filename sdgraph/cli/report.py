@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import sdgraph as sd
-from sdgraph.base.tables import printable
+from sdgraph.base.text_tables import printable
 
 
 class Report(NamedTuple):

@@ -3,9 +3,9 @@
 import argparse
 from collections import Counter
 
-from sdgraph.base.tables import printable
-from sdgraph.cli.models import add_model_arguments, load_model, outputs_of
-from sdgraph.cli.pictures import add_picture_argument, draw
+from sdgraph.base.text_tables import printable
+from sdgraph.cli.draw import add_picture_argument, draw
+from sdgraph.cli.open_model import add_model_arguments, load_model, outputs_of
 from sdgraph.cli.report import Report, type_lines, type_record
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from sdgraph.base.tables import format_bytes, printable
+from sdgraph.base.text_tables import format_bytes, printable
 from sdgraph.graph.display import COLOURS, digraph, dot_text
 from sdgraph.graph.variable import Phase, Variable
 

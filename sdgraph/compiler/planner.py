@@ -9,11 +9,11 @@ from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Sizes
 from sdgraph.base.errors import LimitError
 from sdgraph.base.size_class import SizeClass
-from sdgraph.compiler.fusion.bindings import Bindings, extents_of
+from sdgraph.compiler.fusion.binding_limits import Bindings, extents_of
 from sdgraph.compiler.fusion.fuse import fuse
 from sdgraph.compiler.pipeline import lower
 from sdgraph.compiler.plan import Plan
-from sdgraph.compiler.planning.schedule import Choice
+from sdgraph.compiler.planning.scheduler import Choice
 from sdgraph.compiler.planning.write_recipe import write_recipe
 from sdgraph.compiler.program import Program
 from sdgraph.compiler.recipe import Recipe, admits, bind

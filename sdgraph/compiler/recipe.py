@@ -12,7 +12,7 @@ from typing import Literal, TypedDict
 
 from sdgraph.base.dims import Sizes
 from sdgraph.base.errors import FeedError
-from sdgraph.base.expressions import Expression, value_of
+from sdgraph.base.size_expressions import Expression, value_of
 from sdgraph.compiler.plan import Barrier, Buffer, Dispatch, Hazard, Loop, Memory, Plan, Role, Step
 from sdgraph.compiler.planning.costs import cost_of
 from sdgraph.compiler.planning.verify import verify_plan

@@ -12,7 +12,7 @@ import numpy as np
 
 from sdgraph.base.dims import Dim, Size
 from sdgraph.base.errors import ConfigError
-from sdgraph.graph.properties import Tagged, conform, decode, encode
+from sdgraph.graph.config_values import Tagged, conform, decode, encode
 from sdgraph.graph.registry import Registry, suggest
 
 

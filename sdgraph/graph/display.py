@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from sdgraph.base.dims import evaluate
-from sdgraph.base.tables import printable, table
+from sdgraph.base.text_tables import printable, table
 from sdgraph.graph.names import is_generated
 from sdgraph.graph.variable import Variable
 

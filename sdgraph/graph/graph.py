@@ -16,12 +16,10 @@ from sdgraph.base import dims
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import FLOATS, Array, DType, as_dtype, float32, require_dtype, to_array
 from sdgraph.base.errors import ConfigError, GraphError, ShapeError, UnsupportedError
-from sdgraph.base.location import user_location
 from sdgraph.base.shapes import Shape, ShapeLike, as_shape, as_size, static
+from sdgraph.base.user_location import user_location
 from sdgraph.graph import display, initializers
-from sdgraph.graph.building import builder, on_failure, transaction
 from sdgraph.graph.cell import Cell
-from sdgraph.graph.inference import infer
 from sdgraph.graph.initializers import Initializer
 from sdgraph.graph.kinds import TrainingMode
 from sdgraph.graph.lock import FairLock
@@ -30,6 +28,8 @@ from sdgraph.graph.op import OPS, Op, Variables
 from sdgraph.graph.operands import graph_of
 from sdgraph.graph.protocols import array_functions
 from sdgraph.graph.tape import Tape, draw_stream, mode_of, recording
+from sdgraph.graph.transactions import builder, on_failure, transaction
+from sdgraph.graph.type_inference import infer
 from sdgraph.graph.variable import Kind, Node, Operand, Variable
 
 if TYPE_CHECKING:

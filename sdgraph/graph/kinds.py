@@ -12,7 +12,6 @@ from sdgraph.base.shapes import ArrayType, Shape, broadcast_shapes
 from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import promoted
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import (
     Index,
     broadcast_index,
@@ -21,6 +20,7 @@ from sdgraph.kernels.codegen.index import (
 )
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel
 from sdgraph.kernels.codegen.scalars import Expr, wgsl_type, wrap
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Result, Tensor, Value
 from sdgraph.kernels.templates.reduction import Reduction
 

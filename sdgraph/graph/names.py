@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from sdgraph.base.errors import GraphError, UnknownNameError
-from sdgraph.graph.building import on_failure
 from sdgraph.graph.registry import suggest
 from sdgraph.graph.tape import mode_of
+from sdgraph.graph.transactions import on_failure
 from sdgraph.graph.variable import Variable
 
 #: The open scopes of this thread, innermost first. Compiling opens some, so they are not shared.

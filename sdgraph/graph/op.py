@@ -17,11 +17,11 @@ from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import Array, DType, float32
 from sdgraph.base.errors import ConfigError, FrozenError, GradientError, UnsupportedError
 from sdgraph.base.shapes import ArrayType, Shape, ShapeLike
-from sdgraph.graph.building import transaction
 from sdgraph.graph.config import Config, resolve
 from sdgraph.graph.operands import as_variables, graph_of
 from sdgraph.graph.protocols import single_op
 from sdgraph.graph.registry import Registry
+from sdgraph.graph.transactions import transaction
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.templates.user_shader import Shader
 

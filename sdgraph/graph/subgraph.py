@@ -16,10 +16,10 @@ from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import DType, as_dtype
 from sdgraph.base.errors import ConfigError, DTypeError, GraphError, UnsupportedError
 from sdgraph.base.shapes import ArrayType, Shape, defer, require_shape
+from sdgraph.graph.config_values import Tagged, conform, decode, encode
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import Op, Variables
-from sdgraph.graph.properties import Tagged, conform, decode, encode
-from sdgraph.graph.restoring import restore_node
+from sdgraph.graph.restore_node import restore_node
 from sdgraph.graph.tape import Tape, mode_of, on_new_tape, on_tape
 from sdgraph.graph.transform import Rule, copy_node, transform
 from sdgraph.graph.variable import PHASES, Node, Variable

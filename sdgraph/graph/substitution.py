@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from sdgraph.base import dims
 from sdgraph.base.dims import Dim, Size, Symbol
 from sdgraph.base.errors import DTypeError, GraphError, ShapeError
-from sdgraph.graph.building import builder
 from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import as_variables, graph_of
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.transform import copy_node, has_new_inputs, transform
 from sdgraph.graph.variable import Node, Operand, Variable
 from sdgraph.graph.walk import Packed, Structure, needed_nodes, require_own_uses

@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import FLOATS, Array, DType, require_dtype, to_array
 from sdgraph.base.errors import DTypeError, GraphError, ShapeError
-from sdgraph.base.exports import named
-from sdgraph.base.location import Location
+from sdgraph.base.public_names import named
 from sdgraph.base.shapes import Requirement, Shape, size_of
-from sdgraph.graph.building import Arguments, on_failure
+from sdgraph.base.user_location import Location
 from sdgraph.graph.cell import Cell, LazyArray
 from sdgraph.graph.initializers import Initializer
 from sdgraph.graph.protocols import ArrayFunctions, Binary, array_functions
+from sdgraph.graph.transactions import Arguments, on_failure
 
 if TYPE_CHECKING:
     from sdgraph.graph.graph import Graph

@@ -10,15 +10,15 @@ import numpy as np
 
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import ConfigError
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import register_config, resolve
 from sdgraph.graph.initializers import Initializer, glorot_uniform, zeros
 from sdgraph.graph.operands import as_variable, graph_of
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.layers.parameters import features, layer
 from sdgraph.ops import minimum, nn
 from sdgraph.ops.creation import iota
-from sdgraph.ops.nn.arguments import as_count
+from sdgraph.ops.nn.argument_checks import as_count
 from sdgraph.ops.nn.attention.multi_head_config import AttentionConfig, AttentionKeywords
 
 __all__ = ["multi_head_attention"]

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, Unpack
 
 from sdgraph.base.errors import ConfigError
-from sdgraph.base.exports import named
+from sdgraph.base.public_names import named
 from sdgraph.base.shapes import require_equal
 from sdgraph.graph import axis_roles
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import resolve
 from sdgraph.graph.initializers import Initializer, uniform
 from sdgraph.graph.operands import as_variable
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Variable
 from sdgraph.layers.parameters import Parameters, layer, width
 from sdgraph.ops import nn
-from sdgraph.ops.nn.arguments import as_count
+from sdgraph.ops.nn.argument_checks import as_count
 from sdgraph.ops.nn.conv.config import (
     Conv1DConfig,
     Conv2DConfig,

@@ -9,14 +9,14 @@ from numpy.typing import DTypeLike
 
 from sdgraph.base.dtypes import Array, as_dtype
 from sdgraph.graph.axis_roles import DENSE, TABLE
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import register_config
 from sdgraph.graph.initializers import Initializer, constant, normal
 from sdgraph.graph.operands import as_variable
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Variable
 from sdgraph.layers.parameters import features, layer
 from sdgraph.ops import nn
-from sdgraph.ops.nn.arguments import as_count
+from sdgraph.ops.nn.argument_checks import as_count
 
 __all__ = ["dense", "embedding", "prelu"]
 

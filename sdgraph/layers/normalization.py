@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from sdgraph.base.dtypes import accumulator
 from sdgraph.base.shapes import Axes, Shape, as_axes, as_axis
-from sdgraph.graph.building import builder
 from sdgraph.graph.initializers import Initializer, ones, zeros
 from sdgraph.graph.operands import as_variable
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Variable
 from sdgraph.layers.parameters import Parameters, layer, width
 from sdgraph.ops import nn

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from sdgraph.graph.axis_roles import DENSE
-from sdgraph.graph.building import builder
 from sdgraph.graph.initializers import Initializer, uniform
 from sdgraph.graph.operands import as_variable
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.layers.parameters import Parameters, features, layer
 from sdgraph.ops import nn
-from sdgraph.ops.nn.arguments import as_count
+from sdgraph.ops.nn.argument_checks import as_count
 
 __all__ = ["gru", "lstm"]
 

@@ -18,17 +18,17 @@ from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dtypes import DType, as_dtype, float64, to_array
 from sdgraph.base.errors import ConfigError, DeviceError, ShapeError, UnsupportedError
 from sdgraph.base.interrupts import Uninterrupted
-from sdgraph.base.location import user_location
 from sdgraph.base.shapes import as_shape, static
-from sdgraph.compiler.planning.schedule import Choice
-from sdgraph.kernels.codegen.storage import stored_bytes, to_stored
+from sdgraph.base.user_location import user_location
+from sdgraph.compiler.planning.scheduler import Choice
+from sdgraph.kernels.codegen.buffer_layout import stored_bytes, to_stored
 from sdgraph.runtime.contexts.context import Context
 from sdgraph.runtime.contexts.user_kernels import ComputeKernel
 from sdgraph.runtime.device import adapters
 from sdgraph.runtime.device.arrays import DeviceArray
 from sdgraph.runtime.device.commands import Stored
 from sdgraph.runtime.device.gpu import Gpu, Stats
-from sdgraph.runtime.execution.tuning import Tuner
+from sdgraph.runtime.execution.autotuning import Tuner
 
 
 class Device:

@@ -14,8 +14,8 @@ from sdgraph.base.errors import ConfigError, DeviceError, DTypeError, GraphError
 from sdgraph.compiler.plan import Plan
 from sdgraph.compiler.planner import Planner
 from sdgraph.compiler.program import select
-from sdgraph.graph.building import transaction
 from sdgraph.graph.operands import as_variables, graph_of, is_scalar
+from sdgraph.graph.transactions import transaction
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.graph.walk import Structure
 from sdgraph.runtime.devices import Device, as_device

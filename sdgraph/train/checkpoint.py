@@ -19,7 +19,7 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.optim import Optimizer
-from sdgraph.serialization.paths import PathLike
+from sdgraph.serialization.atomic_files import PathLike
 from sdgraph.serialization.sdg.files import load_checkpoint, save_checkpoint
 from sdgraph.train.loop.history import History
 from sdgraph.train.loop.step_log import EpochProgress, StepLog

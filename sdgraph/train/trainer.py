@@ -14,17 +14,17 @@ from sdgraph.base.dims import Dim
 from sdgraph.base.errors import ConfigError, Error, FeedError, GradientError, GraphError
 from sdgraph.base.interrupts import Uninterrupted
 from sdgraph.compiler.plan import Plan
-from sdgraph.graph.building import transaction
+from sdgraph.graph.transactions import transaction
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import Structure
 from sdgraph.optim import Optimizer
 from sdgraph.runtime.devices import Device
 from sdgraph.runtime.execution.feeds import Feeds
 from sdgraph.runtime.executor import Executor
-from sdgraph.serialization.paths import PathLike
+from sdgraph.serialization.atomic_files import PathLike
 from sdgraph.train import checkpoint
 from sdgraph.train.distributed.ranks import Ranks
-from sdgraph.train.loop import inference
+from sdgraph.train.loop import evaluate_predict
 from sdgraph.train.loop.data import (
     ArraySource,
     Data,
@@ -40,9 +40,9 @@ from sdgraph.train.loop.history import History
 from sdgraph.train.loop.listeners import Listener, as_listeners
 from sdgraph.train.loop.metric_sums import Measures, Metrics, require_metric
 from sdgraph.train.loop.step_log import StepLog
+from sdgraph.train.step.overlay import Workspace
 from sdgraph.train.step.parameter_groups import parameter_groups
 from sdgraph.train.step.stepper import BatchWeight, Setup, Stepper, TrainerConfig, depends_on
-from sdgraph.train.step.workspace import Workspace
 
 #: The sets of metrics, and of outputs, whose executors a trainer keeps.
 _KEPT = 8
@@ -236,10 +236,10 @@ class Trainer:
         structure = Structure(outputs, "outputs")
         executor = self._executor(structure.variables)
         rows = Rows(structure.variables)
-        inference.require_rows(structure.variables, rows)
+        evaluate_predict.require_rows(structure.variables, rows)
         source = as_source(data, InputOrder(self.graph, inputs), rows, batch_size)
         self._log.catch_up()
-        return inference.predict(executor, structure, source)
+        return evaluate_predict.predict(executor, structure, source)
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint, from which training goes on exactly. `sd.load` reads its graph.
@@ -298,7 +298,7 @@ class Trainer:
         if taken := set(names) & set(measures.names):
             raise ConfigError(f"validation needs the names {sorted(taken)}; rename those metrics")
         if isinstance(source, ArraySource):
-            inference.check_first_batch(kept.statistics, source)
+            evaluate_predict.check_first_batch(kept.statistics, source)
 
         def validate() -> dict[str, float]:
             self._broadcast_states()
@@ -309,7 +309,7 @@ class Trainer:
 
     def _evaluate(self, source: DataSource, measures: Measures) -> dict[str, float]:
         self._log.catch_up()
-        return inference.evaluate(
+        return evaluate_predict.evaluate(
             self._executor(measures.statistics), measures, source, self._ranks
         )
 

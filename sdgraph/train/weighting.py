@@ -17,9 +17,9 @@ from enum import Enum, auto
 from sdgraph import ops
 from sdgraph.base import dims
 from sdgraph.base.dims import Size
-from sdgraph.graph.inference import expand_node
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.operands import as_variable
+from sdgraph.graph.type_inference import expand_node
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.graph.walk import needed_nodes
 from sdgraph.ops.elementwise.casting import widened

@@ -16,7 +16,7 @@ from onnx import ModelProto, SparseTensorProto, TensorProto
 
 from sdgraph.base.dtypes import Array, DType
 from sdgraph.base.errors import FormatError, UnsupportedError
-from sdgraph.serialization.paths import PathLike, as_path, refuse_lfs_pointer
+from sdgraph.serialization.atomic_files import PathLike, as_path, refuse_lfs_pointer
 
 MAX_RANK = 32
 #: The most elements of a sparse tensor, whose file says nothing of the memory that it will take.

@@ -11,9 +11,9 @@ from onnx import GraphProto, TensorProto, helper, numpy_helper
 
 from sdgraph.base.dtypes import Array
 from sdgraph.base.shapes import Shape
+from sdgraph.serialization.atomic_files import replacing
 from sdgraph.serialization.onnx.file_reader import MAX_PROTOBUF_BYTES
 from sdgraph.serialization.onnx.graph_writer import Body, Tensor, Writer, element_type
-from sdgraph.serialization.paths import replacing
 
 #: The first to have `Gelu`.
 OPSET = 20

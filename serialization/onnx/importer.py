@@ -15,6 +15,7 @@ from sdgraph.graph import axis_roles
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.registry import suggest
 from sdgraph.graph.variable import Variable
+from sdgraph.serialization.atomic_files import PathLike
 from sdgraph.serialization.npz import Member
 from sdgraph.serialization.onnx import converters  # noqa: F401  (it fills the table)
 from sdgraph.serialization.onnx.file_reader import MAX_RANK, as_text, element_dtype, read_model
@@ -28,7 +29,6 @@ from sdgraph.serialization.onnx.values import (
     Weight,
     require_supported,
 )
-from sdgraph.serialization.paths import PathLike
 
 DeclaredShape = Sequence[int | str | None]
 

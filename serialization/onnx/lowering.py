@@ -17,8 +17,8 @@ from sdgraph.graph.tape import Tape, on_tape
 from sdgraph.graph.variable import Node
 from sdgraph.graph.walk import needed_nodes
 from sdgraph.ops.control.branching import Cond
+from sdgraph.serialization.onnx.exporter_table import REWRITES, has_exporter
 from sdgraph.serialization.onnx.exporters.control import Branch
-from sdgraph.serialization.onnx.exporters.table import REWRITES, has_exporter
 
 
 def lower(program: Program) -> Program:

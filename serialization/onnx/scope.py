@@ -21,6 +21,7 @@ from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import FormatError, LimitError, UnsupportedError
 from sdgraph.graph.graph import Graph
 from sdgraph.serialization.onnx import schemas
+from sdgraph.serialization.onnx.constant_folding import fold
 from sdgraph.serialization.onnx.converter_table import Converter, DeclinedError
 from sdgraph.serialization.onnx.file_reader import (
     MAX_RANK,
@@ -28,7 +29,6 @@ from sdgraph.serialization.onnx.file_reader import (
     read_sparse_tensor,
     read_tensor,
 )
-from sdgraph.serialization.onnx.folding import fold
 from sdgraph.serialization.onnx.support_check import (
     FunctionKey,
     function_key,

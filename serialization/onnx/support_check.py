@@ -7,7 +7,7 @@ from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto
 from onnx.defs import onnx_opset_version
 
 from sdgraph.base.errors import FormatError, UnsupportedError
-from sdgraph.serialization.limits import MAX_NODES
+from sdgraph.serialization.file_limits import MAX_NODES
 from sdgraph.serialization.onnx import schemas
 from sdgraph.serialization.onnx.file_reader import as_text
 from sdgraph.serialization.onnx.schemas import Opsets, domain_of, read_opsets

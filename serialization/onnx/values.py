@@ -18,8 +18,8 @@ from sdgraph.base.dims import Dim
 from sdgraph.base.dtypes import DTYPES, Array, DType, float32, int32, int64, names
 from sdgraph.base.errors import FormatError, UnsupportedError
 from sdgraph.base.shapes import Shape
-from sdgraph.graph.building import on_failure
 from sdgraph.graph.graph import Graph
+from sdgraph.graph.transactions import on_failure
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import needed_variables
 

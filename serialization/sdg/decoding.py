@@ -12,14 +12,14 @@ from sdgraph.base.dtypes import DTYPES, FLOATS, DType, float32, float64, require
 from sdgraph.base.errors import FormatError, UnknownNameError
 from sdgraph.base.shapes import Shape, size_of, static
 from sdgraph.graph.cell import Cell, LazyArray, decoded
+from sdgraph.graph.config_values import conform, decode
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.initializers import Initializer
-from sdgraph.graph.properties import conform, decode
-from sdgraph.graph.restoring import restore_node
+from sdgraph.graph.restore_node import restore_node
 from sdgraph.graph.variable import PHASES, Kind, Variable
 from sdgraph.kernels.codegen.formats import PACKED_FORMATS, plain
 from sdgraph.ops.random_bits import COUNTER, RANK
-from sdgraph.serialization.limits import UnsupportedFileError, require_axes
+from sdgraph.serialization.file_limits import UnsupportedFileError, require_axes
 from sdgraph.serialization.safetensors_file import TensorFile
 from sdgraph.serialization.sdg.encoding import checksum
 from sdgraph.serialization.sdg.trainer_state import extract_states

@@ -10,12 +10,12 @@ import numpy as np
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import ConfigError, GraphError
 from sdgraph.graph.cell import LazyArray
+from sdgraph.graph.config_values import encode
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import OPS
-from sdgraph.graph.properties import encode
 from sdgraph.graph.subgraph import Subgraph
 from sdgraph.graph.variable import Node, Variable
-from sdgraph.serialization.limits import require_axes
+from sdgraph.serialization.file_limits import require_axes
 from sdgraph.serialization.safetensors_file import is_tensor_name
 from sdgraph.serialization.sdg.trainer_state import trainer_variables
 

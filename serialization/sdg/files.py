@@ -14,8 +14,13 @@ from sdgraph.base.errors import ConfigError, FormatError, GraphError, LimitError
 from sdgraph.graph import axis_roles
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
-from sdgraph.serialization.limits import TOO_DEEP, UnsupportedFileError, exceeded_limit, reading
-from sdgraph.serialization.paths import PathLike, as_path, warn_of_suffix
+from sdgraph.serialization.atomic_files import PathLike, as_path, warn_of_suffix
+from sdgraph.serialization.file_limits import (
+    TOO_DEEP,
+    UnsupportedFileError,
+    exceeded_limit,
+    reading,
+)
 from sdgraph.serialization.safetensors_file import TensorFile, open_tensors, write_tensors
 from sdgraph.serialization.sdg.decoding import SavedWeights, decode_graph
 from sdgraph.serialization.sdg.encoding import add_checksums, encode_graph

@@ -7,8 +7,8 @@ from sdgraph.graph.op import Op
 from sdgraph.graph.subgraph import Subgraph
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.ops.control.branching import Cond
-from sdgraph.ops.control.loop import Loop
-from sdgraph.ops.control.marking import Recompute
+from sdgraph.ops.control.custom_gradients import Recompute
+from sdgraph.ops.control.loop_primitive import Loop
 
 
 class Step(NamedTuple):

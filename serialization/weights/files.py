@@ -10,10 +10,10 @@ from sdgraph.base.errors import ConfigError, DTypeError, FormatError, GraphError
 from sdgraph.base.interrupts import Uninterrupted
 from sdgraph.graph.cell import PIECE, LazyArray
 from sdgraph.graph.graph import Graph
-from sdgraph.graph.selection import Only, select_variables
+from sdgraph.graph.select_variables import Only, select_variables
 from sdgraph.graph.variable import Variable
 from sdgraph.serialization import npz, safetensors_file
-from sdgraph.serialization.paths import PathLike, as_path
+from sdgraph.serialization.atomic_files import PathLike, as_path
 from sdgraph.serialization.sdg.files import require_graph
 from sdgraph.serialization.snapshot import snapshot
 from sdgraph.serialization.weights.arrangement import Arrangement, Entry, unchanged

@@ -8,8 +8,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from sdgraph.base.errors import FormatError
-from sdgraph.serialization.limits import MAX_HEADER_BYTES
-from sdgraph.serialization.paths import refuse_lfs_pointer
+from sdgraph.serialization.atomic_files import refuse_lfs_pointer
+from sdgraph.serialization.file_limits import MAX_HEADER_BYTES
 
 NO_PICKLES = "pickles are never read, so write a state_dict with safetensors.torch.save_file"
 _USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")

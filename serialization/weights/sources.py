@@ -10,9 +10,9 @@ from sdgraph.graph.cell import Cell, LazyArray
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.random_bits import COUNTER, RANK
-from sdgraph.serialization.limits import reading
+from sdgraph.serialization.atomic_files import PathLike, as_path
+from sdgraph.serialization.file_limits import reading
 from sdgraph.serialization.npz import open_archive
-from sdgraph.serialization.paths import PathLike, as_path
 from sdgraph.serialization.safetensors_file import TensorFile, open_tensors
 from sdgraph.serialization.sdg.files import saved_weights
 from sdgraph.serialization.weights.shards import NO_PICKLES, find_in_folder, read_index

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdgraph as sd
-from sdgraph.base.expressions import range_of, value_of
+from sdgraph.base.size_expressions import range_of, value_of
 from sdgraph.compiler import planner as planners
 from sdgraph.compiler.recipe import admits, bind
 from tests.ops.record import assert_close

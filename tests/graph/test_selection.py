@@ -3,7 +3,7 @@
 import pytest
 
 import sdgraph as sd
-from sdgraph.graph.selection import select_variables
+from sdgraph.graph.select_variables import select_variables
 
 NAMES = ["a/q.weight", "a/k.weight", "a/q.bias", "w[0]", "w0", "s*", "st"]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import sdgraph as sd
-from sdgraph.graph.copying import copy_graph, copy_leaf
+from sdgraph.graph.copy_graph import copy_graph, copy_leaf
 from sdgraph.graph.tape import Tape, on_overlay
 from sdgraph.graph.transform import copy_node, transform
 from tests.serialization.graphs import account, reloaded

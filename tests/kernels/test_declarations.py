@@ -1,6 +1,6 @@
 import pytest
 
-from sdgraph.kernels.wgsl_declarations import read_declarations
+from sdgraph.kernels.parse_user_wgsl import read_declarations
 
 
 def test_bindings_are_read_however_they_are_laid_out():

@@ -6,7 +6,7 @@ import pytest
 
 import sdgraph as sd
 from sdgraph.compiler import recipe as recipes
-from sdgraph.compiler.fusion import ordering
+from sdgraph.compiler.fusion import kernel_order
 from sdgraph.compiler.planning import barriers, write_recipe
 from sdgraph.ops.layout.views import Permute
 from tests.properties.graphs import Sample, numbered_recipe
@@ -18,7 +18,7 @@ def fuse_through_transposes(patch):
 
 
 def update_everything_in_place(patch):
-    patch.setattr(ordering, "_reads_in_step", lambda group, state: True)
+    patch.setattr(kernel_order, "_reads_in_step", lambda group, state: True)
 
 
 def reuse_buffers_that_hold_outputs(patch):

@@ -9,7 +9,7 @@ import pytest
 import sdgraph as sd
 from sdgraph.base.size_class import SizeClass
 from sdgraph.kernels.templates.contraction import Contraction
-from sdgraph.runtime.execution import tuning
+from sdgraph.runtime.execution import autotuning
 from tests.ops.record import assert_close
 
 
@@ -68,7 +68,7 @@ class TestTuning:
         device = sd.Device("wgpu", tune=True)
 
         def restart():
-            device.choose_schedule = tuning.Tuner(device.gpu, device.info).choose
+            device.choose_schedule = autotuning.Tuner(device.gpu, device.info).choose
             return device
 
         return restart
@@ -101,7 +101,7 @@ class TestTuning:
             ]
 
         monkeypatch.setattr(Contraction, "launches", launches)
-        monkeypatch.setattr(tuning, "_MARGIN", np.inf)  # every candidate is fast enough
+        monkeypatch.setattr(autotuning, "_MARGIN", np.inf)  # every candidate is fast enough
         device = tuned()
         assert self.submissions(device, product) > 1
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import sdgraph as sd
-from sdgraph.serialization import limits
+from sdgraph.serialization import file_limits
 from sdgraph.serialization.sdg.files import save_checkpoint
 from tests.serialization.fuzz import Fuzzer
 from tests.serialization.graphs import read_parts, write_parts
@@ -85,7 +85,7 @@ def test_a_correct_checksum_is_not_trusted(path, message):
         sd.load(path)
 
 
-@pytest.mark.parametrize("depth", [limits.MAX_DEPTH + 1, 1_000_000])
+@pytest.mark.parametrize("depth", [file_limits.MAX_DEPTH + 1, 1_000_000])
 def test_deep_nesting(path, depth):
     write_parts(path, '{"nodes":' + "[" * depth + "]" * depth + "}", {})
     with pytest.raises(sd.FormatError, match="nested deeper"):
@@ -94,11 +94,11 @@ def test_deep_nesting(path, depth):
 
 def test_a_writer_keeps_to_the_limits_of_a_reader(g, path, monkeypatch):
     nested = {}
-    for _ in range(limits.MAX_DEPTH):
+    for _ in range(file_limits.MAX_DEPTH):
         nested = {"in": nested}
     with pytest.raises(sd.LimitError, match="nested deeper"):
         save_checkpoint(g, path, lambda: nested, {})
-    monkeypatch.setattr(limits, "MAX_NODES", 1)
+    monkeypatch.setattr(file_limits, "MAX_NODES", 1)
     with pytest.raises(sd.LimitError, match="2 nodes"):
         sd.save(g, path)
     with pytest.raises(sd.FormatError, match="2 nodes"):

@@ -21,11 +21,11 @@ from sdgraph.base.shapes import (
     require_rank,
     require_shape,
 )
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import resolve
 from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast, graph_of, literal_of, promoted
 from sdgraph.graph.tape import recording
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.checks import checked_positions
 from sdgraph.ops.creation import iota

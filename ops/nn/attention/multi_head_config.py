@@ -8,11 +8,11 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 
 from sdgraph.base.shapes import require_shape
-from sdgraph.graph.building import transaction
 from sdgraph.graph.config import Config
+from sdgraph.graph.transactions import transaction
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.layout.views import expect_shape
-from sdgraph.ops.nn.arguments import require_rate
+from sdgraph.ops.nn.argument_checks import require_rate
 
 _LAYOUTS = {"".join(order) + "V" for axes in ("BT", "BMT") for order in permutations(axes)}
 

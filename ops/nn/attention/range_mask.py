@@ -9,9 +9,9 @@ from sdgraph.base.dtypes import Array, DType, bool_, int32, require_dtype
 from sdgraph.base.shapes import ArrayType, Shape, require_shape
 from sdgraph.graph.kinds import InlineOp
 from sdgraph.graph.op import Variables, builtin_op
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index
 from sdgraph.kernels.codegen.scalars import Expr
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Value
 from sdgraph.ops.creation import LengthConfig
 

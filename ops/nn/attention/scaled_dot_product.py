@@ -13,14 +13,14 @@ from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import FLOATS, accumulator, bool_, common_dtype, require_dtype
 from sdgraph.base.errors import ShapeError
 from sdgraph.base.shapes import Shape, broadcast_shapes, require_equal
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.op import Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast, graph_of, promoted
 from sdgraph.graph.tape import recording
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.layout.views import broadcast_to, expand_dims, require_broadcast, reshape
-from sdgraph.ops.nn.arguments import require_rate
+from sdgraph.ops.nn.argument_checks import require_rate
 from sdgraph.ops.nn.attention.primitives import Attend, SweepConfig
 from sdgraph.ops.nn.dropout import dropout_factor
 

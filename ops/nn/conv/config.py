@@ -11,7 +11,7 @@ import numpy as np
 from sdgraph.base.dims import Size
 from sdgraph.base.errors import ConfigError
 from sdgraph.base.shapes import Shape, as_shape, require_at_least, require_rank
-from sdgraph.ops.nn.conv.conv_windows import Window, place_window
+from sdgraph.ops.nn.conv.im2col import Window, place_window
 from sdgraph.ops.nn.window_config import (
     FORMATS_1D,
     FORMATS_3D,

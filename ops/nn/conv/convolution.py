@@ -20,9 +20,9 @@ from sdgraph.base.shapes import (
     require_shape,
     size_of,
 )
-from sdgraph.graph.building import builder
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.layout.views import reshape
 from sdgraph.ops.nn.conv.config import (

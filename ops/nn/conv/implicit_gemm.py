@@ -12,8 +12,8 @@ from sdgraph.base.dims import Size
 from sdgraph.base.shapes import Shape, size_of
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.layout.views import broadcast_to, expand_dims, moveaxis, permute_dims, reshape
-from sdgraph.ops.nn.conv.conv_windows import Window
 from sdgraph.ops.nn.conv.depthwise_sums import OverPositions, OverTaps
+from sdgraph.ops.nn.conv.im2col import Window
 from sdgraph.ops.nn.conv.polyphase import Phases
 
 

@@ -10,7 +10,7 @@ from sdgraph.base.shapes import Shape
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.layout.slicing import Slice, SliceConfig, Spread, SpreadConfig
 from sdgraph.ops.layout.views import broadcast_to, expand_dims, permute_dims, reshape
-from sdgraph.ops.nn.conv.conv_windows import Window
+from sdgraph.ops.nn.conv.im2col import Window
 
 
 class Phases:

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import Unpack
 
-from sdgraph.graph.building import builder
 from sdgraph.graph.op import builtin_op
 from sdgraph.graph.operands import as_variable, graph_of
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.nn.conv.config import (
     Conv1DConfig,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sdgraph.base.dims import Size
 from sdgraph.base.shapes import Shape, as_shape, require_at_least, require_rank
-from sdgraph.ops.nn.conv.conv_windows import Window, place_window
+from sdgraph.ops.nn.conv.im2col import Window, place_window
 from sdgraph.ops.nn.pool.pool_windows import Band
 from sdgraph.ops.nn.window_config import (
     FORMATS_1D,

@@ -21,9 +21,9 @@ from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import IndexMapOp, InlineOp
 from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.variable import Variable
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index
 from sdgraph.kernels.codegen.scalars import Expr
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Value
 from sdgraph.ops.layout.views import broadcast_to, expand_dims
 

@@ -14,11 +14,11 @@ from typing import ClassVar, Unpack
 from sdgraph.base.dims import Size, is_nonnegative
 from sdgraph.base.dtypes import DType, accumulator, float16, float32, int32
 from sdgraph.base.errors import ConfigError, ShapeError
-from sdgraph.base.exports import named
+from sdgraph.base.public_names import named
 from sdgraph.base.shapes import Shape, size_of
-from sdgraph.graph.building import builder
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variable, cast
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.creation import iota
 from sdgraph.ops.elementwise.comparison import where

@@ -6,16 +6,16 @@ from typing import Any
 
 from sdgraph.base.errors import LimitError, UnsupportedError
 from sdgraph.base.shapes import ArrayType
-from sdgraph.base.tables import format_bytes
+from sdgraph.base.text_tables import format_bytes
 from sdgraph.compiler.fusion.grouping import Group
 from sdgraph.compiler.fusion.inlining import Piece, underlying
 from sdgraph.graph.kinds import AnchorOp, CheckOp, EditOp, EpilogueOp, InlineOp, ReductionOp
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.graph.walk import needed_nodes
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index, broadcast_index
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel
 from sdgraph.kernels.codegen.scalars import Expr
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Computed, Result, Tensor, Value
 from sdgraph.kernels.templates.pointwise import Pointwise, SideBySide
 from sdgraph.kernels.templates.reduction import Rows

@@ -9,12 +9,12 @@ from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import DType, float64
 from sdgraph.base.errors import UnsupportedError
 from sdgraph.base.shapes import Shape
-from sdgraph.compiler.fusion.bindings import Bindings
+from sdgraph.compiler.fusion.binding_limits import Bindings
 from sdgraph.compiler.fusion.build_kernel import build_kernel
 from sdgraph.compiler.fusion.grouping import Group, group_pieces
 from sdgraph.compiler.fusion.inlining import find_pieces, underlying
 from sdgraph.compiler.fusion.kernel_dedup import Form, form_of, rebound
-from sdgraph.compiler.fusion.ordering import Commit, order_groups
+from sdgraph.compiler.fusion.kernel_order import Commit, order_groups
 from sdgraph.compiler.planning.costs import elements_touched
 from sdgraph.compiler.program import Program, Repeat
 from sdgraph.graph.kinds import AnchorOp, EditOp, ElementwiseOp, IndexMapOp, PrimitiveOp
@@ -23,7 +23,7 @@ from sdgraph.graph.variable import PHASES, Node, Phase, Variable
 from sdgraph.graph.walk import needed_nodes
 from sdgraph.kernels.codegen.kernel import Epilogue, Kernel, Launch
 from sdgraph.kernels.codegen.values import Tensor, Value
-from sdgraph.kernels.templates.loops import StoreRow
+from sdgraph.kernels.templates.loop_support import StoreRow
 from sdgraph.kernels.templates.pointwise import Pointwise
 
 _KEPT_SCHEDULES = 16

@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from sdgraph.base.dims import Size
-from sdgraph.compiler.fusion.bindings import Bindings
+from sdgraph.compiler.fusion.binding_limits import Bindings
 from sdgraph.compiler.fusion.inlining import MAX_COST, Piece
 from sdgraph.compiler.program import Repeat
 from sdgraph.graph.kinds import CheckOp, EpilogueOp, InlineOp, ReductionOp

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from sdgraph.base.dims import Size
-from sdgraph.compiler.fusion.bindings import Bindings
+from sdgraph.compiler.fusion.binding_limits import Bindings
 from sdgraph.compiler.program import Program
 from sdgraph.graph.kinds import AnchorOp, CheckOp, IndexMapOp, InlineOp, ReductionOp
 from sdgraph.graph.variable import Node, Variable

@@ -1,9 +1,9 @@
 """Replaces each composite op with its pieces, until only those that can run are left."""
 
 from sdgraph.compiler.program import Program, rewrite
-from sdgraph.graph.inference import expand_node
 from sdgraph.graph.kinds import IterationOp
 from sdgraph.graph.op import Variables
+from sdgraph.graph.type_inference import expand_node
 from sdgraph.graph.variable import Node
 
 

@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from sdgraph.base.dims import expression_of
-from sdgraph.base.expressions import Expression, combine, total
 from sdgraph.base.size_class import SizeClass
+from sdgraph.base.size_expressions import Expression, combine, total
 from sdgraph.compiler.fusion.fuse import Fused
 from sdgraph.compiler.plan import Role
-from sdgraph.compiler.planning.schedule import Scheduled, Work, launches_in, tensor_bytes
+from sdgraph.compiler.planning.scheduler import Scheduled, Work, launches_in, tensor_bytes
 from sdgraph.compiler.recipe import BufferRecipe
 from sdgraph.kernels.codegen.kernel import STATUS
 from sdgraph.kernels.codegen.values import Tensor

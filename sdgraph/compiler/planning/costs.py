@@ -17,8 +17,8 @@ from sdgraph.compiler.fusion.grouping import Group
 from sdgraph.graph.kinds import EditOp, InlineOp
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import needed_nodes
-from sdgraph.kernels.codegen.code import starting_at
 from sdgraph.kernels.codegen.kernel import Launch
+from sdgraph.kernels.codegen.shader_builder import starting_at
 from sdgraph.kernels.codegen.values import Tensor
 
 _BYTE, _DISPATCH = 4, 10**6

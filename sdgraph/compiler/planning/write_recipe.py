@@ -10,7 +10,7 @@ from sdgraph.compiler.fusion.fuse import Fused, LoopTask, Task
 from sdgraph.compiler.planning.barriers import Access, place_barriers
 from sdgraph.compiler.planning.buffers import Buffers, assign_buffers, reserve_bytes
 from sdgraph.compiler.planning.derived_weights import find_derived
-from sdgraph.compiler.planning.schedule import (
+from sdgraph.compiler.planning.scheduler import (
     Choice,
     Scheduled,
     ScheduledLoop,

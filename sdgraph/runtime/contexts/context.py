@@ -24,13 +24,13 @@ from sdgraph.base.errors import (
     ShapeError,
     UnsupportedError,
 )
-from sdgraph.base.location import user_location
-from sdgraph.base.tables import format_bytes
+from sdgraph.base.text_tables import format_bytes
+from sdgraph.base.user_location import user_location
 from sdgraph.graph.variable import Variable
-from sdgraph.kernels.codegen.storage import to_stored
-from sdgraph.kernels.wgsl_declarations import Declared
+from sdgraph.kernels.codegen.buffer_layout import to_stored
+from sdgraph.kernels.parse_user_wgsl import Declared
+from sdgraph.runtime.contexts.command_batch import Batch, Call
 from sdgraph.runtime.contexts.hazards import Command, Hazards
-from sdgraph.runtime.contexts.recording import Batch, Call
 from sdgraph.runtime.contexts.user_kernels import ComputeKernel, Counts
 from sdgraph.runtime.device.arrays import DeviceArray
 from sdgraph.runtime.device.check_status import merged

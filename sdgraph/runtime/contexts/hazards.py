@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from sdgraph.base.errors import HazardError
-from sdgraph.base.location import Location
+from sdgraph.base.user_location import Location
 from sdgraph.runtime.device.arrays import DeviceArray
 
 

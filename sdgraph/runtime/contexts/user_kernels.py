@@ -14,8 +14,8 @@ import numpy as np
 from sdgraph.base.dims import ceil_divide
 from sdgraph.base.errors import ConfigError, DTypeError, LimitError
 from sdgraph.base.shapes import static
+from sdgraph.kernels.parse_user_wgsl import Declared, read_declarations
 from sdgraph.kernels.templates.user_shader import as_grid
-from sdgraph.kernels.wgsl_declarations import Declared, read_declarations
 from sdgraph.runtime.device.gpu import Access
 
 if TYPE_CHECKING:

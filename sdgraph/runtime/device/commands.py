@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from sdgraph.base.dtypes import Array, DType
 from sdgraph.base.errors import DeviceError, Error
-from sdgraph.kernels.codegen.storage import from_stored, stored_bytes
+from sdgraph.kernels.codegen.buffer_layout import from_stored, stored_bytes
 from sdgraph.runtime.device.gpu import Binding, Gpu, Pipeline
 from sdgraph.runtime.device.memory import Handle
 from sdgraph.runtime.device.wgpu_internals import map_for_reading

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import DeviceError, LimitError
 from sdgraph.base.interrupts import Uninterrupted
-from sdgraph.base.tables import format_bytes
+from sdgraph.base.text_tables import format_bytes
 from sdgraph.runtime.device.adapters import adapter_name, check_process, is_software, lock_for
 from sdgraph.runtime.device.memory import Handle, Memory
 from sdgraph.runtime.device.receipts import COUNT, Receipts

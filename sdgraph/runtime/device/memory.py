@@ -11,7 +11,7 @@ from typing import Any
 
 from sdgraph.base.errors import LimitError
 from sdgraph.base.host_memory import host_memory
-from sdgraph.base.tables import format_bytes
+from sdgraph.base.text_tables import format_bytes
 from sdgraph.runtime.device.receipts import Period
 
 #: Python's collector is run each time that the memory in use has doubled, and grown by this much.

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from sdgraph.base.dtypes import Array
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
-from sdgraph.kernels.codegen.storage import stored_bytes, to_stored
+from sdgraph.kernels.codegen.buffer_layout import stored_bytes, to_stored
 from sdgraph.runtime.device.check_status import Status
 from sdgraph.runtime.device.commands import Commands, Stored
 from sdgraph.runtime.device.gpu import Gpu

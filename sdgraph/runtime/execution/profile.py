@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from sdgraph.base.dtypes import int64
-from sdgraph.base.tables import table
+from sdgraph.base.text_tables import table
 from sdgraph.compiler.plan import Dispatch
 from sdgraph.runtime.device.commands import Commands, Stored
 from sdgraph.runtime.device.gpu import Gpu

@@ -18,7 +18,7 @@ from sdgraph.compiler.pipeline import lower
 from sdgraph.compiler.planner import Planner
 from sdgraph.compiler.program import Program
 from sdgraph.graph.kinds import CheckOp
-from sdgraph.kernels.codegen.storage import to_stored
+from sdgraph.kernels.codegen.buffer_layout import to_stored
 from sdgraph.runtime.device.arrays import DeviceArray
 from sdgraph.runtime.device.check_status import Verdict, merged
 from sdgraph.runtime.device.commands import Commands, Stored, Watched, staging_offsets

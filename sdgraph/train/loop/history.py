@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from sdgraph.base.errors import UnknownNameError
-from sdgraph.base.extras import import_extra
+from sdgraph.base.optional_imports import import_extra
 
 
 class History(dict[str, list[float]]):

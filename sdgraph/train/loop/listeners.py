@@ -12,10 +12,10 @@ import numpy as np
 
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import ConfigError, NotFiniteError
-from sdgraph.base.extras import import_extra
-from sdgraph.base.location import user_location
+from sdgraph.base.optional_imports import import_extra
+from sdgraph.base.user_location import user_location
 from sdgraph.graph.variable import Variable
-from sdgraph.serialization.paths import FileInUseError, PathLike, as_path, replacing
+from sdgraph.serialization.atomic_files import FileInUseError, PathLike, as_path, replacing
 from sdgraph.train.loop.data import require_count
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ import numpy as np
 
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import ConfigError, GraphError, ShapeError
-from sdgraph.base.location import user_location
 from sdgraph.base.shapes import static
-from sdgraph.graph.copying import moving_to
+from sdgraph.base.user_location import user_location
+from sdgraph.graph.copy_graph import moving_to
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.transform import transform
 from sdgraph.graph.variable import Variable

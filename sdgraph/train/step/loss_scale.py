@@ -8,7 +8,7 @@ from sdgraph import ops
 from sdgraph.base.dtypes import float32, int32
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.checks import Check, CheckConfig
-from sdgraph.train.step.workspace import Workspace
+from sdgraph.train.step.overlay import Workspace
 
 _INITIAL, _SMALLEST, _LARGEST = 2.0**15, 2.0**-24, 2.0**64
 #: The updates in a row without an overflow after which the scale doubles.

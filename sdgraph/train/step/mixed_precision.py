@@ -14,13 +14,13 @@ import functools
 import numpy as np
 
 from sdgraph.base.dtypes import float16, float32
-from sdgraph.graph.inference import expand_node
 from sdgraph.graph.kinds import EpilogueOp, InlineOp
 from sdgraph.graph.op import Variables
 from sdgraph.graph.operands import cast, literal_of
 from sdgraph.graph.subgraph import subgraphs_of
 from sdgraph.graph.tape import on_new_tape
 from sdgraph.graph.transform import copy_node, keep, transform
+from sdgraph.graph.type_inference import expand_node
 from sdgraph.graph.variable import Node, Variable
 from sdgraph.graph.walk import needed_nodes
 

@@ -26,9 +26,9 @@ from sdgraph.train.loop.data import Rows
 from sdgraph.train.loop.metric_sums import Measures, WeightCheck
 from sdgraph.train.step.loss_scale import LossScale
 from sdgraph.train.step.mixed_precision import MixedPrecision
+from sdgraph.train.step.overlay import Workspace
 from sdgraph.train.step.parameter_groups import Group
 from sdgraph.train.step.updates import StepUpdates, require_finite
-from sdgraph.train.step.workspace import Workspace
 from sdgraph.train.weighting import Weighting
 
 #: The type of a trainer's `weight` argument.

@@ -14,8 +14,8 @@ from sdgraph.ops.checks import Check, CheckConfig
 from sdgraph.optim import Clock, Slots
 from sdgraph.train.step.gradient_norm import GlobalNorm
 from sdgraph.train.step.loss_scale import LossScale
+from sdgraph.train.step.overlay import Workspace
 from sdgraph.train.step.parameter_groups import Group
-from sdgraph.train.step.workspace import Workspace
 
 Updates = dict[Variable, Variable]
 #: The state that counts the updates that were left out because all their batches had weight 0.

@@ -12,7 +12,7 @@ from sdgraph.base.shapes import Shape, size_of
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.ops import nn
-from sdgraph.ops.nn.conv.conv_windows import place_window
+from sdgraph.ops.nn.conv.im2col import place_window
 from sdgraph.ops.nn.pool.pooling import MaxPool
 from sdgraph.serialization.onnx.converter_table import Ints, SizeList, converts, option
 from sdgraph.serialization.onnx.converters.layout import pad

@@ -12,8 +12,8 @@ from sdgraph.base.dtypes import float64, int32, int64, uint8
 from sdgraph.base.shapes import size_of
 from sdgraph.kernels.codegen.threefry import INJECTIONS, PARITY, ROTATIONS
 from sdgraph.ops.nn.dropout import PRECISION
+from sdgraph.serialization.onnx.exporter_table import Call, exports
 from sdgraph.serialization.onnx.exporters.helpers import is_nan, where, wide
-from sdgraph.serialization.onnx.exporters.table import Call, exports
 from sdgraph.serialization.onnx.graph_writer import Tensor, Writer, element_type
 
 _UNSIGNED = np.dtype("uint64")

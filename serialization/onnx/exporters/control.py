@@ -7,8 +7,8 @@ from sdgraph.base.shapes import Shape, size_of
 from sdgraph.compiler.program import Program, Repeat
 from sdgraph.graph.op import Op, Variables
 from sdgraph.graph.operands import literal_of
+from sdgraph.serialization.onnx.exporter_table import Call, exports, write_program
 from sdgraph.serialization.onnx.exporters.layout import flipped
-from sdgraph.serialization.onnx.exporters.table import Call, exports, write_program
 from sdgraph.serialization.onnx.graph_writer import Tensor
 
 

@@ -15,10 +15,10 @@ from sdgraph.base.shapes import Shape, as_axis, size_of
 from sdgraph.graph.op import OPS, Variables
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.layout.views import reshape
-from sdgraph.ops.nn.conv.conv_windows import Slide, Window, place_window
+from sdgraph.ops.nn.conv.im2col import Slide, Window, place_window
+from sdgraph.serialization.onnx.exporter_table import Call, exports, rewrites
 from sdgraph.serialization.onnx.exporters.helpers import column, gather_or_fill, padded
 from sdgraph.serialization.onnx.exporters.layers import is_ordinary
-from sdgraph.serialization.onnx.exporters.table import Call, exports, rewrites
 from sdgraph.serialization.onnx.graph_writer import Tensor
 
 Pads = Sequence[tuple[Size, Size]]

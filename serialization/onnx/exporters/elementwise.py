@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from sdgraph.base.dtypes import bool_, float64, int32, int64
+from sdgraph.serialization.onnx.exporter_table import Call, exports
 from sdgraph.serialization.onnx.exporters.helpers import checked, is_nan, number, where, wide
-from sdgraph.serialization.onnx.exporters.table import Call, exports
 from sdgraph.serialization.onnx.graph_writer import Tensor
 
 _SAME_NAME = """

@@ -11,7 +11,7 @@ from sdgraph.graph.op import Op, Variables
 from sdgraph.graph.operands import literal_of
 from sdgraph.graph.variable import Variable
 from sdgraph.ops import nn
-from sdgraph.serialization.onnx.exporters.table import Call, exports, rewrites
+from sdgraph.serialization.onnx.exporter_table import Call, exports, rewrites
 from sdgraph.serialization.onnx.graph_writer import Tensor
 
 

@@ -3,6 +3,7 @@
 from sdgraph.base.dims import Dim, Size
 from sdgraph.base.dtypes import int32, int64
 from sdgraph.base.shapes import Shape
+from sdgraph.serialization.onnx.exporter_table import Call, exports
 from sdgraph.serialization.onnx.exporters.helpers import (
     column,
     gather_or_fill,
@@ -11,7 +12,6 @@ from sdgraph.serialization.onnx.exporters.helpers import (
     padded,
     wide,
 )
-from sdgraph.serialization.onnx.exporters.table import Call, exports
 from sdgraph.serialization.onnx.graph_writer import Tensor
 
 #: Where a slice ends that runs backward through the first element.

@@ -10,8 +10,8 @@ from sdgraph.base.dtypes import accumulator, bool_, int64
 from sdgraph.graph.op import Op, Variables
 from sdgraph.graph.variable import Variable
 from sdgraph.ops import control
+from sdgraph.serialization.onnx.exporter_table import Call, exports, rewrites
 from sdgraph.serialization.onnx.exporters.helpers import keeping_nan, number, padded, where, wide
-from sdgraph.serialization.onnx.exporters.table import Call, exports, rewrites
 from sdgraph.serialization.onnx.graph_writer import Tensor
 
 #: A float64 holds the sum of 2**31 such pieces exactly.

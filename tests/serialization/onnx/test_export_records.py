@@ -5,7 +5,7 @@ import os
 import pytest
 
 from sdgraph.graph.op import OPS
-from sdgraph.serialization.onnx.exporters.table import EXPORTERS, REWRITES
+from sdgraph.serialization.onnx.exporter_table import EXPORTERS, REWRITES
 from tests.ops.record import Built, all_records
 from tests.serialization.onnx.exports import assert_runtime_agrees
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import sdgraph as sd
 from sdgraph.base.dtypes import DTYPES, float64
 from sdgraph.graph.op import OPS
-from sdgraph.ops.elementwise.formulas import FormulaOp
+from sdgraph.ops.elementwise.formula_op import FormulaOp
 from tests.properties.graphs import Sample, examples, recipes
 from tests.serialization.onnx.exports import (
     assert_runtime_agrees,

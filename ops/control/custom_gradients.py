@@ -8,15 +8,15 @@ from sdgraph.autodiff import is_absent, pull_through
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import GradientError
 from sdgraph.base.shapes import Shape
-from sdgraph.graph.building import builder
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import IndexMapOp
 from sdgraph.graph.op import Gradients, Op, Variables, builtin_op
 from sdgraph.graph.operands import as_variables
 from sdgraph.graph.subgraph import Subgraph, trace, trace_call
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.index import Index
-from sdgraph.ops.control.forms import PyTree, find_graph, replace_leaves
+from sdgraph.ops.control.pytrees import PyTree, find_graph, replace_leaves
 from sdgraph.ops.elementwise.casting import stop_gradient
 
 __all__ = ["custom_gradient", "recompute"]

@@ -7,9 +7,9 @@ from numpy.typing import DTypeLike
 
 from sdgraph.base.errors import FormatError, GraphError
 from sdgraph.base.shapes import Shape
-from sdgraph.graph.building import transaction
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.tape import Tape, on_overlay
+from sdgraph.graph.transactions import transaction
 from sdgraph.graph.variable import Variable
 
 

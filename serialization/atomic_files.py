@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from sdgraph.base.errors import ConfigError, FormatError
-from sdgraph.base.location import user_location
+from sdgraph.base.user_location import user_location
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

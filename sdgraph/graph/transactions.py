@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
 from sdgraph.base.errors import Error
-from sdgraph.base.location import user_location
+from sdgraph.base.user_location import user_location
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")

@@ -13,8 +13,8 @@ from sdgraph.base.size_class import SizeClass
 from sdgraph.compiler.program import Program
 from sdgraph.graph.kinds import AnchorOp
 from sdgraph.graph.variable import Node, Variable
+from sdgraph.kernels.codegen.buffer_layout import Segments
 from sdgraph.kernels.codegen.formats import Format, plain
-from sdgraph.kernels.codegen.storage import Segments
 from sdgraph.kernels.codegen.values import Tensor
 
 Extent = tuple[Size, Format]

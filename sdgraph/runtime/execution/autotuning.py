@@ -27,8 +27,8 @@ from sdgraph.base.version import __version__
 from sdgraph.compiler.fusion.fuse import Fused, Task
 from sdgraph.compiler.planning.write_recipe import write_recipe
 from sdgraph.compiler.recipe import bind
+from sdgraph.kernels.codegen.buffer_layout import to_stored
 from sdgraph.kernels.codegen.kernel import STATUS
-from sdgraph.kernels.codegen.storage import to_stored
 from sdgraph.kernels.codegen.values import Tensor
 from sdgraph.runtime.device.check_status import Status
 from sdgraph.runtime.device.commands import Commands, Stored

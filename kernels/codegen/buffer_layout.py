@@ -11,7 +11,7 @@ import numpy as np
 
 from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import Array, DType, bool_, uint8
-from sdgraph.kernels.codegen.library import define
+from sdgraph.kernels.codegen.wgsl_functions import define
 
 #: The elements that one vector access moves.
 VECTOR = 4

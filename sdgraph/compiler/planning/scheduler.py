@@ -11,14 +11,14 @@ from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size, ceil_divide, expression_of
 from sdgraph.base.dtypes import int32
 from sdgraph.base.errors import LimitError
-from sdgraph.base.expressions import Expression, combine, range_of, total
 from sdgraph.base.size_class import SizeClass
-from sdgraph.base.tables import format_bytes
+from sdgraph.base.size_expressions import Expression, combine, range_of, total
+from sdgraph.base.text_tables import format_bytes
 from sdgraph.compiler.fusion.fuse import Fused, LoopTask, Task
 from sdgraph.compiler.planning.costs import cut, pieces_of
 from sdgraph.kernels.codegen.kernel import Launch
 from sdgraph.kernels.codegen.values import Tensor
-from sdgraph.kernels.templates.loops import GATE_ENTRY, MAX_GATE_ENTRIES, gate_launch
+from sdgraph.kernels.templates.loop_support import GATE_ENTRY, MAX_GATE_ENTRIES, gate_launch
 
 #: Shaders count elements with an `i32`, and round counts up to whole tiles.
 _MAX_ELEMENTS = (1 << 31) - (1 << 20)

@@ -22,8 +22,8 @@ from sdgraph.testing.evaluation import (
     runs_as_shaders,
 )
 from sdgraph.testing.finite_differences import typical_size
-from sdgraph.testing.gradients import check_gradients
-from sdgraph.testing.rules import check_rules
+from sdgraph.testing.gradient_checks import check_gradients
+from sdgraph.testing.rule_checks import check_rules
 
 
 def check_op(

@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 from sdgraph.base.errors import UnsupportedError
-from sdgraph.base.exports import importing_late
+from sdgraph.base.public_names import importing_late
 
 
 def import_extra(module: str, extra: str) -> Any:

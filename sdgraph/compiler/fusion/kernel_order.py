@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 import networkx
 
-from sdgraph.compiler.fusion.bindings import Bindings
-from sdgraph.compiler.fusion.bundling import bundle_updates
+from sdgraph.compiler.fusion.binding_limits import Bindings
 from sdgraph.compiler.fusion.grouping import Group
+from sdgraph.compiler.fusion.update_bundling import bundle_updates
 from sdgraph.graph.kinds import EditOp
 from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import needed_nodes

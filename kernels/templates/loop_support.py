@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from sdgraph.base.device_info import DeviceInfo
 from sdgraph.base.dims import Size, ceil_divide
 from sdgraph.base.size_class import SizeClass
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import unflatten
 from sdgraph.kernels.codegen.kernel import Kernel, Launch
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Tensor, Value
 from sdgraph.kernels.schedules.common import choose_workgroup_size, vector_width
 from sdgraph.kernels.templates.pointwise import PointwiseSchedule

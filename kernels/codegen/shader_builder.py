@@ -16,12 +16,12 @@ from sdgraph.base import dims
 from sdgraph.base.dims import Atom, Dim, Quotient, Size
 from sdgraph.base.dtypes import DType, bool_, float16, int32, int64
 from sdgraph.base.polynomials import format_terms
-from sdgraph.kernels.codegen import library
+from sdgraph.kernels.codegen import wgsl_functions
 from sdgraph.kernels.codegen.binding import Binding
+from sdgraph.kernels.codegen.buffer_layout import VECTOR
 from sdgraph.kernels.codegen.index import Counter, Word, capped, counter, counters_in, setting
 from sdgraph.kernels.codegen.kernel import STATUS, Launch
 from sdgraph.kernels.codegen.scalars import Expr, literal, select, wgsl_type
-from sdgraph.kernels.codegen.storage import VECTOR
 from sdgraph.kernels.codegen.values import Result, Tensor
 
 _NAME = re.compile(r"[A-Za-z_]\w*")
@@ -293,7 +293,7 @@ class Code:
         body = "\n\n".join(self._declarations)
         header.append("var<private> unknown_zero: u32;")
         return Launch(
-            source="\n\n".join(["\n".join(header), *library.used_by(body), body]) + "\n",
+            source="\n\n".join(["\n".join(header), *wgsl_functions.used_by(body), body]) + "\n",
             reads=tuple(reads),
             writes=tuple(writes),
             uniforms=tuple(map(Dim.of, self._uniforms)),
@@ -303,7 +303,7 @@ class Code:
             work=work,
             operations_per_work=1
             if dense
-            else max(library.operations(body) // printed, Launch.operations_per_work),
+            else max(wgsl_functions.operations(body) // printed, Launch.operations_per_work),
         )
 
     def _clamped(self, address: Size) -> str:

@@ -21,9 +21,9 @@ from sdgraph.base.dtypes import (
 )
 from sdgraph.base.errors import ConfigError, ShapeError
 from sdgraph.base.shapes import as_axis, as_size
-from sdgraph.graph.building import builder
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.operands import as_variable, as_variables, cast, graph_of, is_scalar
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.checks import checked_classes
 from sdgraph.ops.creation import iota

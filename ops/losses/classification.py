@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from sdgraph.base.dtypes import INTEGERS, int32, require_dtype
 from sdgraph.base.shapes import require_shape
-from sdgraph.graph.building import builder
 from sdgraph.graph.op import Variables, builtin_op
 from sdgraph.graph.operands import cast
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.creation import iota
 from sdgraph.ops.elementwise.casting import at_least_int32, widened

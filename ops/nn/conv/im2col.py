@@ -16,9 +16,9 @@ from sdgraph.base.shapes import ArrayType, Shape, require_at_least, static
 from sdgraph.graph.config import Config
 from sdgraph.graph.kinds import IndexMapOp
 from sdgraph.graph.variable import Variable
-from sdgraph.kernels.codegen.code import Code
 from sdgraph.kernels.codegen.index import Index
 from sdgraph.kernels.codegen.scalars import Expr
+from sdgraph.kernels.codegen.shader_builder import Code
 from sdgraph.kernels.codegen.values import Value
 
 Padding = Literal["valid", "same"] | tuple[tuple[int, int], ...]

@@ -1,14 +1,14 @@
 """The activations that draw random numbers."""
 
 from sdgraph.base.errors import ConfigError
-from sdgraph.graph.building import builder
 from sdgraph.graph.operands import cast, promoted
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.ops.creation import iota
 from sdgraph.ops.elementwise.casting import stop_gradient, widened
 from sdgraph.ops.elementwise.comparison import where
 from sdgraph.ops.layout.views import aligned_with
-from sdgraph.ops.nn.arguments import as_training_flag
+from sdgraph.ops.nn.argument_checks import as_training_flag
 from sdgraph.ops.nn.softmax import softmax
 from sdgraph.ops.random import uniform, with_gumbel_noise
 from sdgraph.ops.reductions.basic import argmax

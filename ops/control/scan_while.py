@@ -9,13 +9,13 @@ from sdgraph.base.dims import Size
 from sdgraph.base.dtypes import Array
 from sdgraph.base.errors import GraphError, ShapeError
 from sdgraph.base.shapes import as_size
-from sdgraph.graph.building import builder
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import Variables
 from sdgraph.graph.subgraph import trace
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.control.forms import PyTree, as_flag, find_graph
-from sdgraph.ops.control.loop import add_loop
+from sdgraph.ops.control.loop_primitive import add_loop
+from sdgraph.ops.control.pytrees import PyTree, as_flag, find_graph
 
 __all__ = ["scan", "while_loop"]
 

@@ -7,7 +7,7 @@ grouping had to allow for two.
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from sdgraph.compiler.fusion.bindings import Bindings
+from sdgraph.compiler.fusion.binding_limits import Bindings
 from sdgraph.compiler.fusion.grouping import Group
 from sdgraph.compiler.fusion.inlining import MAX_COST
 from sdgraph.graph.variable import Variable

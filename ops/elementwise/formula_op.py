@@ -16,12 +16,12 @@ from sdgraph.base.dtypes import (
     float16,
     require_dtype,
 )
-from sdgraph.base.exports import named
-from sdgraph.graph.building import builder
+from sdgraph.base.public_names import named
 from sdgraph.graph.kinds import ElementwiseOp
 from sdgraph.graph.op import Gradients, Variables, builtin_op
 from sdgraph.graph.operands import cast, literal_of, outgrow_float16, promoted, with_room
 from sdgraph.graph.protocols import Binary as Binary
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
 from sdgraph.kernels.codegen.scalars import Expr, Formula, apply_formula
 

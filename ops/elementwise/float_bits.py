@@ -3,14 +3,14 @@
 import numpy as np
 
 from sdgraph.base.dtypes import FLOATS, bool_
-from sdgraph.graph.building import builder
 from sdgraph.graph.operands import as_variable, promoted, with_room
+from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.kernels.codegen.library import define
+from sdgraph.kernels.codegen.wgsl_functions import define
 from sdgraph.ops.elementwise.arithmetic import sign
 from sdgraph.ops.elementwise.casting import astype, widened
 from sdgraph.ops.elementwise.comparison import isfinite, isnan, where
-from sdgraph.ops.elementwise.formulas import Binary, binary, unary
+from sdgraph.ops.elementwise.formula_op import Binary, binary, unary
 from sdgraph.ops.reductions.basic import all
 
 __all__ = ["allclose", "copysign", "isclose", "nan_to_num", "nextafter", "signbit"]

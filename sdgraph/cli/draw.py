@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import sdgraph as sd
-from sdgraph.serialization.paths import replacing
+from sdgraph.serialization.atomic_files import replacing
 
 _PICTURES = (".svg", ".png", ".pdf", ".dot")
 
