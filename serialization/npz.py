@@ -104,7 +104,7 @@ class Archive:
         if not fortran_order:
             return stored
         transposed = permuted(shape, tuple(reversed(range(len(shape)))))
-        return transposed.from_file(stored, band=max(math.prod(shape) // 4, 4 * PIECE))
+        return transposed.from_file(stored, most=max(math.prod(shape) // 4, 4 * PIECE))
 
     def read(self, name: str) -> Array:
         """An array, whose `shape` the caller has accepted. bfloat16 becomes float32."""
