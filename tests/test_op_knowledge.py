@@ -51,7 +51,8 @@ def offences(text, namespace):
 
 @pytest.mark.parametrize("source", SOURCES, ids=str)
 def test_no_op_is_singled_out(source):
-    module = importlib.import_module(".".join(source.with_suffix("").parts))
+    name = ".".join(source.with_suffix("").parts).removesuffix(".__init__")
+    module = importlib.import_module(name)
     assert list(offences((ROOT / source).read_text(encoding="utf-8"), vars(module))) == []
 
 
