@@ -306,8 +306,8 @@ class Times(sd.Op):
 
 
 def test_it_shares_only_helpers_for_text_and_files_with_the_library():
-    helpers = {"base.dtypes", "base.tables"}
-    helpers |= {f"serialization.{name}" for name in ("limits", "npz", "paths")}
+    helpers = {"base.dtypes", "base.text_tables"}
+    helpers |= {f"serialization.{name}" for name in ("atomic_files", "npz")}
     for source in (ROOT / "sdgraph/cli").glob("*.py"):
         for node in ast.walk(ast.parse(source.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("sdgraph."):
