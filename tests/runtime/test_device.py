@@ -134,6 +134,17 @@ def test_a_plan_above_the_budget_is_refused_before_allocating(g, monkeypatch):
     assert executor.run({x: [1, 2]}).tolist() == [2, 4]
 
 
+def test_weights_above_the_budget_are_refused_before_any_moves(g, monkeypatch):
+    device, weights = sd.Device("wgpu"), [g.parameter(name, (1 << 18,)) for name in "abc"]
+    executor = sd.Executor([w[0] for w in weights], device=device)
+    gc.collect()
+    before = device.stats
+    monkeypatch.setattr(device, "memory_budget", before.live_bytes + (2 << 20))
+    with pytest.raises(sd.LimitError, match="weights needs 3 MiB"):
+        executor.run()
+    assert device.stats.bytes_uploaded == before.bytes_uploaded
+
+
 def test_the_memory_of_dropped_trainers_is_taken_back(monkeypatch):
     device = sd.Device("wgpu")
     gc.collect()

@@ -305,6 +305,9 @@ for _ in ("on the host", "on the device"):
         w.value = given
     run(g)
 print((memory("VmRSS") - before) / mebibytes, (memory("VmHWM") - before) / mebibytes)
+before = memory("VmRSS")
+unwritten = sd.Device("wgpu").gpu.raw.create_buffer(size=64 << 20, usage="STORAGE")
+print(round((memory("VmRSS") - before) / 64))
 """
 WAYS = ("initialise", "assign", "load", "g.safetensors")
 MEBIBYTES = 512 if os.environ.get("SDGRAPH_TEST_ALL") == "1" else 192
@@ -329,9 +332,10 @@ def saved(request, tmp_path_factory):
 )
 def test_the_process_holds_one_copy_and_a_quarter_more_at_peak(saved, how):
     count, folder = saved
-    held, peak = map(float, run_python(MEASURE, how, count, MEBIBYTES, folder).split())
+    held, peak, eager = map(float, run_python(MEASURE, how, count, MEBIBYTES, folder).split())
     assert held < 1.15
-    assert peak < 1.25
+    # An eager driver takes a buffer's memory before it is written, so one weight is there twice.
+    assert peak < max(1.25, 1.15 + eager / count)
 
 
 def test_a_run_that_holds_its_device_never_waits_for_another(g, monkeypatch):

@@ -4,6 +4,7 @@ import math
 from contextlib import AbstractContextManager
 
 from sdgraph.base.dtypes import Array
+from sdgraph.compiler.plan import Plan
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.kernels.codegen.buffer_layout import stored_bytes, to_stored
@@ -22,6 +23,22 @@ def status_of(graph: Graph, gpu: Gpu) -> Status:
         graph._statuses[gpu] = Status(gpu)
     status: Status = graph._statuses[gpu]
     return status
+
+
+def move_weights(plan: Plan, gpu: Gpu) -> None:
+    """Move the weights that are new to a device, which the caller must not hold.
+
+    Some drivers take all of a buffer's memory as it is made. If that memory is the host's, making
+    every buffer first would hold the whole model twice. So each is made just before it is filled.
+    """
+    held = {leaf: buffer for leaf, buffer in plan.leaves.items() if buffer.role == "weight"}
+    new = [leaf for leaf in held if not Weight.existing(leaf, gpu)]
+    with gpu.locked():
+        gpu.memory.reserve(sum(held[leaf].nbytes for leaf in new), "holding the weights")
+    for leaf in new:
+        with gpu.locked():
+            weight = Weight.of(leaf, gpu)
+        weight.fetch_if_stale()
 
 
 class Weight:

@@ -24,7 +24,7 @@ from sdgraph.runtime.device.check_status import Verdict, merged
 from sdgraph.runtime.device.commands import Commands, Stored, Watched, staging_offsets
 from sdgraph.runtime.execution.bound_plan import BoundPlan
 from sdgraph.runtime.execution.buffer_pool import Pool
-from sdgraph.runtime.execution.device_weights import status_of
+from sdgraph.runtime.execution.device_weights import move_weights, status_of
 from sdgraph.runtime.execution.feeds import Fed, Feeds, Signature
 from sdgraph.runtime.execution.numpy_evaluator import check_failure, evaluate
 from sdgraph.runtime.execution.profile import Profile, measure
@@ -166,6 +166,7 @@ class GpuRunner:
         if len(self._ready) >= min(room, _MOST_PLANS):
             # Dropping the oldest would make every run a miss, in a cycle that is one too long.
             del self._ready[random.SystemRandom().choice(list(self._ready))]
+        move_weights(plan, self._gpu)
         with self._gpu.locked():
             try:
                 bound = BoundPlan(plan, self._gpu, self._pool, self._status)
