@@ -122,9 +122,14 @@ class Code:
         with self.block(f"for (var {name} = {start}; {name} < {stop}; {name} += {step})", name):
             yield counter(name, extent)
 
-    def bound(self, stop: str | int) -> str:
-        """A loop's upper bound. With `rolled`, it is hidden so that the driver cannot unroll."""
-        return f"{stop} + i32(workgroup_id.z)" if self._rolled else str(stop)
+    def bound(self, stop: str | Size) -> str:
+        """A loop's upper bound. With `rolled`, it is hidden so that the driver cannot unroll.
+
+        A symbolic one is always hidden. To unroll up to a uniform, Mesa 22.3 may compile the
+        shader again for every dispatch, and never free it.
+        """
+        text = stop if isinstance(stop, str) else self.index(stop)
+        return f"{text} + i32(workgroup_id.z)" if self._rolled or isinstance(stop, Dim) else text
 
     def line(self, text: str) -> None:
         """Print statements as they are.

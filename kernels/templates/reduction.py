@@ -260,15 +260,16 @@ class _Printer:
         if self.partials:
             stop = f"min({code.index((self.part + 1) * share)}, {stop})"
         else:
-            stop = code.bound(stop)
+            stop = code.bound(steps)
         start += " + member" if schedule.team > 1 else ""
         with code.loop("column", steps, start, stop, schedule.team) as column:
             step(column * schedule.along)
 
     def _parts(self, step: Callable[[Size], None]) -> None:
         """Visit this invocation's share of the partial totals."""
-        team = self.schedule.team
-        with self.code.loop("piece", self.parts, "member" if team > 1 else "0", step=team) as piece:
+        code, team = self.code, self.schedule.team
+        start = "member" if team > 1 else "0"
+        with code.loop("piece", self.parts, start, code.bound(self.parts), team) as piece:
             step(piece)
 
     def _team_total(self, number: int, total: Expr) -> Expr:
