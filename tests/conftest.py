@@ -1,6 +1,7 @@
 """Fixtures for the devices under test. A missing adapter is a failure, never a skip."""
 
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -15,6 +16,12 @@ def _on_the_intended_adapter():
     """CI names the back end of each run, so that one adapter cannot stand in for another."""
     if backend := os.environ.get("SDGRAPH_TEST_BACKEND"):
         assert backend in sd.Device("wgpu").name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_arrives():
+    """A shell starts a background job with Ctrl-C ignored, and some tests press it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["cpu", "gpu"])
