@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import pytest
 from wgpu.backends import wgpu_native
 
+import sdgraph as sd
+
 
 @dataclass
 class Traffic:
@@ -19,6 +21,7 @@ class Traffic:
 
 @pytest.fixture
 def traffic(monkeypatch):
+    sd.Device("wgpu")  # opening an adapter submits too, in whichever test comes first
     seen = Traffic()
 
     def count(owner, name, buffers):
