@@ -24,7 +24,7 @@ from sdgraph.kernels.codegen.formats import Format, plain
 #: The bytes from which a value is large.
 LARGE = 256 << 10
 #: The elements that are moved or converted at a time.
-PIECE = 1 << 20
+PIECE = 1 << 19
 
 
 def pieces(start: int, stop: int, block: int = 1) -> list[tuple[int, int]]:
