@@ -17,13 +17,13 @@ from sdgraph.ops.elementwise.rounding import *
 from sdgraph.ops.elementwise.special import *
 from sdgraph.ops.elementwise.trigonometry import *
 from sdgraph.ops.indexing.lookups import *
+from sdgraph.ops.layout.flip_repeat_split import *
 from sdgraph.ops.layout.joining import *
-from sdgraph.ops.layout.manipulation import *
 from sdgraph.ops.layout.padding import *
 from sdgraph.ops.layout.views import *
 from sdgraph.ops.numpy_aliases import *
-from sdgraph.ops.position_arrays import *
 from sdgraph.ops.products import *
+from sdgraph.ops.ranges_grids import *
 from sdgraph.ops.reductions.basic import *
 from sdgraph.ops.reductions.cumulative import *
 from sdgraph.ops.reductions.logsumexp import *

@@ -15,7 +15,7 @@ from sdgraph.base.shapes import as_axes, size_of
 from sdgraph.graph.operands import cast, promoted
 from sdgraph.graph.transactions import builder
 from sdgraph.graph.variable import Operand, Variable
-from sdgraph.ops.layout.manipulation import diagonal, roll
+from sdgraph.ops.layout.flip_repeat_split import diagonal, roll
 from sdgraph.ops.layout.views import (
     expand_dims,
     expect_shape,

@@ -43,8 +43,8 @@ from sdgraph.ops.elementwise.casting import widened
 from sdgraph.ops.elementwise.exponential import log, log1p, sqrt
 from sdgraph.ops.elementwise.trigonometry import cos
 from sdgraph.ops.layout.views import ShapeConfig, broadcast_to
-from sdgraph.ops.position_arrays import range_scale
 from sdgraph.ops.random_bits import RandomBits, set_rank
+from sdgraph.ops.ranges_grids import range_scale
 from sdgraph.ops.reductions.basic import argmax
 from sdgraph.ops.reductions.logsumexp import stable_shift
 from sdgraph.ops.reductions.sorting import argsort

@@ -23,6 +23,17 @@ from sdgraph.ops.nn.activations import threshold as threshold
 from sdgraph.ops.nn.attention.multi_head import AttentionConfig as AttentionConfig
 from sdgraph.ops.nn.attention.multi_head import multi_head_attention as multi_head_attention
 from sdgraph.ops.nn.attention.scaled_dot_product import attention as attention
+from sdgraph.ops.nn.conv.conv1d_3d_transposed import Conv1DConfig as Conv1DConfig
+from sdgraph.ops.nn.conv.conv1d_3d_transposed import Conv3DConfig as Conv3DConfig
+from sdgraph.ops.nn.conv.conv1d_3d_transposed import ConvTranspose1DConfig as ConvTranspose1DConfig
+from sdgraph.ops.nn.conv.conv1d_3d_transposed import ConvTranspose2DConfig as ConvTranspose2DConfig
+from sdgraph.ops.nn.conv.conv1d_3d_transposed import ConvTranspose3DConfig as ConvTranspose3DConfig
+from sdgraph.ops.nn.conv.conv1d_3d_transposed import conv1d as conv1d
+from sdgraph.ops.nn.conv.conv1d_3d_transposed import conv3d as conv3d
+from sdgraph.ops.nn.conv.conv1d_3d_transposed import conv_transpose1d as conv_transpose1d
+from sdgraph.ops.nn.conv.conv1d_3d_transposed import conv_transpose2d as conv_transpose2d
+from sdgraph.ops.nn.conv.conv1d_3d_transposed import conv_transpose3d as conv_transpose3d
+from sdgraph.ops.nn.conv.conv1d_3d_transposed import separable_conv2d as separable_conv2d
 from sdgraph.ops.nn.conv.convolution import Conv2D as Conv2D
 from sdgraph.ops.nn.conv.convolution import Conv2DBp as Conv2DBp
 from sdgraph.ops.nn.conv.convolution import Conv2DConfig as Conv2DConfig
@@ -30,17 +41,6 @@ from sdgraph.ops.nn.conv.convolution import DepthwiseConv2D as DepthwiseConv2D
 from sdgraph.ops.nn.conv.convolution import DepthwiseConv2DBp as DepthwiseConv2DBp
 from sdgraph.ops.nn.conv.convolution import conv2d as conv2d
 from sdgraph.ops.nn.conv.convolution import depthwise_conv2d as depthwise_conv2d
-from sdgraph.ops.nn.conv.variants import Conv1DConfig as Conv1DConfig
-from sdgraph.ops.nn.conv.variants import Conv3DConfig as Conv3DConfig
-from sdgraph.ops.nn.conv.variants import ConvTranspose1DConfig as ConvTranspose1DConfig
-from sdgraph.ops.nn.conv.variants import ConvTranspose2DConfig as ConvTranspose2DConfig
-from sdgraph.ops.nn.conv.variants import ConvTranspose3DConfig as ConvTranspose3DConfig
-from sdgraph.ops.nn.conv.variants import conv1d as conv1d
-from sdgraph.ops.nn.conv.variants import conv3d as conv3d
-from sdgraph.ops.nn.conv.variants import conv_transpose1d as conv_transpose1d
-from sdgraph.ops.nn.conv.variants import conv_transpose2d as conv_transpose2d
-from sdgraph.ops.nn.conv.variants import conv_transpose3d as conv_transpose3d
-from sdgraph.ops.nn.conv.variants import separable_conv2d as separable_conv2d
 from sdgraph.ops.nn.dropout import dropout as dropout
 from sdgraph.ops.nn.gelu_silu import gelu as gelu
 from sdgraph.ops.nn.linear import embedding as embedding
@@ -50,6 +50,9 @@ from sdgraph.ops.nn.normalization import group_norm as group_norm
 from sdgraph.ops.nn.normalization import instance_norm as instance_norm
 from sdgraph.ops.nn.normalization import layer_norm as layer_norm
 from sdgraph.ops.nn.normalization import rms_norm as rms_norm
+from sdgraph.ops.nn.normalize_cosine_rope import cosine_similarity as cosine_similarity
+from sdgraph.ops.nn.normalize_cosine_rope import normalize as normalize
+from sdgraph.ops.nn.normalize_cosine_rope import rotary_embedding as rotary_embedding
 from sdgraph.ops.nn.pool.config import OutputSize
 from sdgraph.ops.nn.pool.config import PoolConfig
 from sdgraph.ops.nn.pool.config import PoolKeywords
@@ -71,9 +74,6 @@ from sdgraph.ops.nn.resampling import space_to_depth as space_to_depth
 from sdgraph.ops.nn.softmax import log_softmax as log_softmax
 from sdgraph.ops.nn.softmax import softmax as softmax
 from sdgraph.ops.nn.softmax import softmin as softmin
-from sdgraph.ops.nn.vectors import cosine_similarity as cosine_similarity
-from sdgraph.ops.nn.vectors import normalize as normalize
-from sdgraph.ops.nn.vectors import rotary_embedding as rotary_embedding
 from typing import Unpack
 
 def adaptive_avg_pool1d(x: Operand, output_size: OutputSize, data_format: str='NWC') -> Variable:

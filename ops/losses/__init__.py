@@ -6,8 +6,8 @@ An outcome whose probability is zero adds nothing to a loss, even if its log-pro
 from typing import TYPE_CHECKING
 
 from sdgraph.base.public_names import star_exports
+from sdgraph.ops.losses.bce_kl import *
 from sdgraph.ops.losses.classification import *
-from sdgraph.ops.losses.probabilities import *
 from sdgraph.ops.losses.regression import *
 
 if not TYPE_CHECKING:  # a type checker would take a computed list for an empty one

@@ -22,7 +22,7 @@ from sdgraph.ops.elementwise.exponential import rsqrt
 from sdgraph.ops.layout.views import aligned_with, reshape
 from sdgraph.ops.nn.argument_checks import as_count, as_training_flag
 from sdgraph.ops.reductions.basic import mean, sum
-from sdgraph.ops.reductions.centring import SplitMean, split_mean
+from sdgraph.ops.reductions.mean_subtraction import SplitMean, split_mean
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
 

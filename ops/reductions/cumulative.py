@@ -22,7 +22,7 @@ from sdgraph.kernels.codegen.values import Tensor, Value
 from sdgraph.kernels.templates.cumulate import Cumulate
 from sdgraph.ops.elementwise.arithmetic import ADD, MULTIPLY
 from sdgraph.ops.elementwise.casting import widened
-from sdgraph.ops.layout.manipulation import flip
+from sdgraph.ops.layout.flip_repeat_split import flip
 from sdgraph.ops.layout.padding import pad
 from sdgraph.ops.layout.slicing import slice_axis
 from sdgraph.ops.layout.views import moveaxis, ravel, reshape, with_size

@@ -22,8 +22,8 @@ from sdgraph.ops.elementwise.rounding import floor
 from sdgraph.ops.layout.slicing import slice_axis
 from sdgraph.ops.layout.views import along_axis, reshape, squeeze
 from sdgraph.ops.reductions.basic import ReduceConfig, Supremum, min, reduce_config, sum
-from sdgraph.ops.reductions.centring import split_mean
 from sdgraph.ops.reductions.logsumexp import detached_max
+from sdgraph.ops.reductions.mean_subtraction import split_mean
 from sdgraph.ops.reductions.sorting import sort
 
 __all__ = ["count_nonzero", "median", "std", "var", "vector_norm"]

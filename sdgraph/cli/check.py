@@ -14,7 +14,7 @@ from sdgraph.base.text_tables import table
 from sdgraph.cli.check_cases import FAMILIES, Inputs
 from sdgraph.cli.device_choice import add_device_arguments, open_device
 from sdgraph.cli.devices import device_record, device_text
-from sdgraph.cli.report import Report
+from sdgraph.cli.output import Report
 
 #: The greatest error that passes, by dtype. Integers must be exact.
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-3}

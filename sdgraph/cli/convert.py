@@ -5,7 +5,7 @@ from pathlib import Path
 
 import sdgraph as sd
 from sdgraph.cli.open_model import add_model_arguments, load_model, outputs_of
-from sdgraph.cli.report import Report
+from sdgraph.cli.output import Report
 
 _WEIGHTS = (".safetensors", ".npz")
 _SUFFIXES = (".sdg", ".onnx", *_WEIGHTS)

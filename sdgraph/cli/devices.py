@@ -6,7 +6,7 @@ from typing import Any
 
 import sdgraph as sd
 from sdgraph.base.text_tables import format_bytes
-from sdgraph.cli.report import Report
+from sdgraph.cli.output import Report
 
 _DRIVERS = """\
 No GPU was found. If this machine has one, it needs a driver:

@@ -12,7 +12,7 @@ from sdgraph.base.dtypes import Array
 from sdgraph.cli.device_choice import add_device_arguments, open_device
 from sdgraph.cli.feeds import add_feed_arguments, read_inputs, sized_inputs
 from sdgraph.cli.open_model import add_model_arguments, load_model, outputs_of
-from sdgraph.cli.report import Report
+from sdgraph.cli.output import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from sdgraph.base.dtypes import Array
 from sdgraph.cli.device_choice import add_device_arguments, open_device
 from sdgraph.cli.feeds import read_inputs, used_inputs
 from sdgraph.cli.open_model import add_model_arguments, load_model, outputs_of
-from sdgraph.cli.report import Report, type_lines, type_record
+from sdgraph.cli.output import Report, type_lines, type_record
 from sdgraph.serialization.npz import is_member_name, write_archive
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from sdgraph.base.text_tables import printable
 from sdgraph.cli.draw import add_picture_argument, draw
 from sdgraph.cli.open_model import add_model_arguments, load_model, outputs_of
-from sdgraph.cli.report import Report, type_lines, type_record
+from sdgraph.cli.output import Report, type_lines, type_record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

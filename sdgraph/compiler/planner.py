@@ -13,7 +13,7 @@ from sdgraph.compiler.fusion.binding_limits import Bindings, extents_of
 from sdgraph.compiler.fusion.fuse import fuse
 from sdgraph.compiler.pipeline import lower
 from sdgraph.compiler.plan import Plan
-from sdgraph.compiler.planning.scheduler import Choice
+from sdgraph.compiler.planning.choose_schedules import Choice
 from sdgraph.compiler.planning.write_recipe import write_recipe
 from sdgraph.compiler.program import Program
 from sdgraph.compiler.recipe import Recipe, admits, bind

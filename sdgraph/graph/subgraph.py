@@ -19,7 +19,7 @@ from sdgraph.base.shapes import ArrayType, Shape, defer, require_shape
 from sdgraph.graph.config_values import Tagged, conform, decode, encode
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.op import Op, Variables
-from sdgraph.graph.restore_node import restore_node
+from sdgraph.graph.saved_nodes import restore_node
 from sdgraph.graph.tape import Tape, mode_of, on_new_tape, on_tape
 from sdgraph.graph.transform import Rule, copy_node, transform
 from sdgraph.graph.variable import PHASES, Node, Variable

@@ -20,7 +20,7 @@ from sdgraph.base.errors import ConfigError, DeviceError, ShapeError, Unsupporte
 from sdgraph.base.interrupts import Uninterrupted
 from sdgraph.base.shapes import as_shape, static
 from sdgraph.base.user_location import user_location
-from sdgraph.compiler.planning.scheduler import Choice
+from sdgraph.compiler.planning.choose_schedules import Choice
 from sdgraph.kernels.codegen.buffer_layout import stored_bytes, to_stored
 from sdgraph.runtime.contexts.context import Context
 from sdgraph.runtime.contexts.user_kernels import ComputeKernel

@@ -18,7 +18,7 @@ from sdgraph.graph.walk import needed_variables
 from sdgraph.ops.layout.views import reshape
 from sdgraph.runtime.devices import Device
 from sdgraph.runtime.execution.feeds import Feeds
-from sdgraph.testing.evaluation import Float64Evaluator, compiled, program_for, runs_on_numpy
+from sdgraph.testing.harness import Float64Evaluator, compiled, program_for, runs_on_numpy
 
 #: Multiples of the step at which rounding and curvature are expected to balance.
 _STEPS = (3.0, 1.0, 0.2, 0.03)

@@ -19,8 +19,8 @@ from sdgraph.ops.layout.views import reshape
 from sdgraph.ops.reductions.basic import sum as sum_
 from sdgraph.runtime.devices import Device, as_device
 from sdgraph.runtime.execution.feeds import Feeds
-from sdgraph.testing.evaluation import compiled, failing_as_assertion, program_for, runs_as_shaders
 from sdgraph.testing.finite_differences import Differences, coarsest_precision, norm, typical_size
+from sdgraph.testing.harness import compiled, failing_as_assertion, program_for, runs_as_shaders
 
 _ORDINALS = {1: "gradient", 2: "second derivative", 3: "third derivative"}
 

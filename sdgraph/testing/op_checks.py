@@ -13,7 +13,9 @@ from sdgraph.base.shapes import evaluate_shape
 from sdgraph.graph.op import Op, Variables
 from sdgraph.runtime.devices import Device, as_device
 from sdgraph.runtime.executor import Executor
-from sdgraph.testing.evaluation import (
+from sdgraph.testing.finite_differences import typical_size
+from sdgraph.testing.gradient_checks import check_gradients
+from sdgraph.testing.harness import (
     build_on_placeholders,
     failing_as_assertion,
     program_for,
@@ -21,9 +23,7 @@ from sdgraph.testing.evaluation import (
     run_poisoned,
     runs_as_shaders,
 )
-from sdgraph.testing.finite_differences import typical_size
-from sdgraph.testing.gradient_checks import check_gradients
-from sdgraph.testing.rule_checks import check_rules
+from sdgraph.testing.tangent_batch_checks import check_rules
 
 
 def check_op(

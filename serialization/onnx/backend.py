@@ -18,9 +18,9 @@ from sdgraph.base.errors import DeviceError, DTypeError, FeedError, FormatError,
 from sdgraph.runtime.devices import Device, as_device
 from sdgraph.runtime.executor import Executor
 from sdgraph.serialization.onnx.file_reader import read_model
+from sdgraph.serialization.onnx.import_values import NotKnownError
 from sdgraph.serialization.onnx.importer import declared_type, fed_inputs, import_model
 from sdgraph.serialization.onnx.support_check import check_support
-from sdgraph.serialization.onnx.values import NotKnownError
 
 #: The imports of one model that are kept, for different values of its fixed inputs.
 _KEPT_EXECUTORS = 16

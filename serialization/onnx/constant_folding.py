@@ -21,7 +21,7 @@ from sdgraph.graph.graph import Graph
 from sdgraph.runtime.execution.numpy_evaluator import evaluate
 from sdgraph.serialization.onnx.converter_table import Converter
 from sdgraph.serialization.onnx.file_reader import element_dtype
-from sdgraph.serialization.onnx.values import MAX_KNOWN_SIZE, UNBOUNDED, Origin, Value
+from sdgraph.serialization.onnx.import_values import MAX_KNOWN_SIZE, UNBOUNDED, Origin, Value
 
 #: Shapes, scales and axes are short. Longer arrays are not followed through dims or weights.
 _MAX_SHORT = 64

@@ -22,7 +22,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 from sdgraph.base.dims import Size
 from sdgraph.base.errors import UnsupportedError
 from sdgraph.graph.variable import Variable
-from sdgraph.serialization.onnx.values import NotKnownError, Value, ValueList
+from sdgraph.serialization.onnx.import_values import NotKnownError, Value, ValueList
 
 Int: TypeAlias = Annotated[int, Value.number]
 Ints: TypeAlias = Annotated[Sequence[int], Value.numbers]

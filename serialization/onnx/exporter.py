@@ -20,13 +20,13 @@ from sdgraph.graph.variable import Variable
 from sdgraph.graph.walk import Structure
 from sdgraph.ops.random_bits import COUNTER
 from sdgraph.serialization.atomic_files import PathLike, as_path, warn_of_suffix
+from sdgraph.serialization.onnx.export_lowering import lower, require_exporters
 from sdgraph.serialization.onnx.exporter_table import write_program
 from sdgraph.serialization.onnx.exporters.bits import drawn_counter
 from sdgraph.serialization.onnx.exporters.helpers import checked
 from sdgraph.serialization.onnx.file_writer import write_model
 from sdgraph.serialization.onnx.graph_writer import Tensor, Writer
-from sdgraph.serialization.onnx.lowering import lower, require_exporters
-from sdgraph.serialization.onnx.values import UNBOUNDED
+from sdgraph.serialization.onnx.import_values import UNBOUNDED
 from sdgraph.serialization.snapshot import snapshot
 
 

@@ -19,16 +19,16 @@ from sdgraph.serialization.atomic_files import PathLike
 from sdgraph.serialization.npz import Member
 from sdgraph.serialization.onnx import converters  # noqa: F401  (it fills the table)
 from sdgraph.serialization.onnx.file_reader import MAX_RANK, as_text, element_dtype, read_model
-from sdgraph.serialization.onnx.schemas import read_opsets
-from sdgraph.serialization.onnx.scope import Import, Scope, graph_outputs
-from sdgraph.serialization.onnx.support_check import check_support, local_functions
-from sdgraph.serialization.onnx.values import (
+from sdgraph.serialization.onnx.import_values import (
     NotKnownError,
     Value,
     ValueList,
     Weight,
     require_supported,
 )
+from sdgraph.serialization.onnx.schemas import read_opsets
+from sdgraph.serialization.onnx.scope import Import, Scope, graph_outputs
+from sdgraph.serialization.onnx.support_check import check_support, local_functions
 
 DeclaredShape = Sequence[int | str | None]
 

@@ -13,7 +13,7 @@ from sdgraph.base.dtypes import DType
 from sdgraph.base.errors import FormatError, UnsupportedError
 from sdgraph.serialization.onnx.converter_table import CONVERTERS, Converter
 from sdgraph.serialization.onnx.file_reader import as_text
-from sdgraph.serialization.onnx.values import Value, ValueList
+from sdgraph.serialization.onnx.import_values import Value, ValueList
 
 #: A model of an earlier opset may use the ops that were already as they are in this one.
 OLDEST_OPSET = 7

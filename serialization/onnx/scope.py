@@ -29,12 +29,12 @@ from sdgraph.serialization.onnx.file_reader import (
     read_sparse_tensor,
     read_tensor,
 )
+from sdgraph.serialization.onnx.import_values import Origin, Value
 from sdgraph.serialization.onnx.support_check import (
     FunctionKey,
     function_key,
     require_within_limits,
 )
-from sdgraph.serialization.onnx.values import Origin, Value
 
 Values = Sequence[Value | None]
 

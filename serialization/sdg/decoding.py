@@ -15,7 +15,7 @@ from sdgraph.graph.cell import Cell, LazyArray, decoded
 from sdgraph.graph.config_values import conform, decode
 from sdgraph.graph.graph import Graph
 from sdgraph.graph.initializers import Initializer
-from sdgraph.graph.restore_node import restore_node
+from sdgraph.graph.saved_nodes import restore_node
 from sdgraph.graph.variable import PHASES, Kind, Variable
 from sdgraph.kernels.codegen.formats import PACKED_FORMATS, plain
 from sdgraph.ops.random_bits import COUNTER, RANK

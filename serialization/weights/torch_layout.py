@@ -22,8 +22,8 @@ from sdgraph.ops.nn.conv.convolution import Convolution
 from sdgraph.ops.nn.linear import Embedding
 from sdgraph.ops.products import Matmul
 from sdgraph.serialization.weights.arrangement import Arrangement, permuted, unchanged
-from sdgraph.serialization.weights.dataflow import Step, computed_from, forward_steps
-from sdgraph.serialization.weights.flattening import find_images, unflattened_matrices
+from sdgraph.serialization.weights.flattened_images import find_images, unflattened_matrices
+from sdgraph.serialization.weights.forward_pass import Step, computed_from, forward_steps
 
 Flattened = Literal["channels_first", "channels_last"]
 #: How a variable is laid out, next to a weight that it is a view of.

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import sdgraph as sd
 from sdgraph.compiler.fusion import grouping, inlining
 from sdgraph.compiler.planning import write_recipe
-from sdgraph.testing.evaluation import run_poisoned
+from sdgraph.testing.harness import run_poisoned
 
 #: The most nodes in a piece and in a kernel. None keeps the compiler's own bounds.
 _FUSION = {"full": None, "little": (3, 5), "none": (1, 0)}

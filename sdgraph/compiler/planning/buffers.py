@@ -15,7 +15,7 @@ from sdgraph.base.size_class import SizeClass
 from sdgraph.base.size_expressions import Expression, combine, total
 from sdgraph.compiler.fusion.fuse import Fused
 from sdgraph.compiler.plan import Role
-from sdgraph.compiler.planning.scheduler import Scheduled, Work, launches_in, tensor_bytes
+from sdgraph.compiler.planning.choose_schedules import Scheduled, Work, launches_in, tensor_bytes
 from sdgraph.compiler.recipe import BufferRecipe
 from sdgraph.kernels.codegen.kernel import STATUS
 from sdgraph.kernels.codegen.values import Tensor

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 
 from sdgraph.base.dims import evaluate, symbols
 from sdgraph.compiler.fusion.fuse import Fused, LoopTask, Task
-from sdgraph.compiler.planning.scheduler import Work, launches_in
+from sdgraph.compiler.planning.choose_schedules import Work, launches_in
 from sdgraph.kernels.codegen.kernel import STATUS
 from sdgraph.kernels.codegen.values import Tensor
 

@@ -9,8 +9,7 @@ from sdgraph.base.size_class import SizeClass
 from sdgraph.compiler.fusion.fuse import Fused, LoopTask, Task
 from sdgraph.compiler.planning.barriers import Access, place_barriers
 from sdgraph.compiler.planning.buffers import Buffers, assign_buffers, reserve_bytes
-from sdgraph.compiler.planning.derived_weights import find_derived
-from sdgraph.compiler.planning.scheduler import (
+from sdgraph.compiler.planning.choose_schedules import (
     Choice,
     Scheduled,
     ScheduledLoop,
@@ -19,6 +18,7 @@ from sdgraph.compiler.planning.scheduler import (
     launches_in,
     schedule,
 )
+from sdgraph.compiler.planning.derived_weights import find_derived
 from sdgraph.compiler.recipe import DispatchRecipe, LoopRecipe, Recipe, StepRecipe
 from sdgraph.kernels.codegen.kernel import STATUS
 from sdgraph.kernels.codegen.values import Tensor

@@ -14,7 +14,7 @@ from sdgraph.base.errors import FormatError
 from sdgraph.graph.variable import Variable
 from sdgraph.ops import nn
 from sdgraph.serialization.onnx.converter_table import DeclinedError, converts
-from sdgraph.serialization.onnx.values import Value
+from sdgraph.serialization.onnx.import_values import Value
 
 #: The most masks that are looked through, on the way from a softmax to its product.
 _MAX_MASKS = 4

@@ -12,7 +12,7 @@ from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.ops import control
 from sdgraph.serialization.onnx.converter_table import converts
-from sdgraph.serialization.onnx.values import UNBOUNDED, NotKnownError, Value
+from sdgraph.serialization.onnx.import_values import UNBOUNDED, NotKnownError, Value
 
 Body = Callable[..., list[Value]]
 Variables = tuple[Variable, ...]

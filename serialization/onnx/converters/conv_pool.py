@@ -17,7 +17,7 @@ from sdgraph.ops.nn.pool.pooling import MaxPool
 from sdgraph.serialization.onnx.converter_table import Ints, SizeList, converts, option
 from sdgraph.serialization.onnx.converters.layout import pad
 from sdgraph.serialization.onnx.converters.reductions import lp_norm
-from sdgraph.serialization.onnx.values import require_number
+from sdgraph.serialization.onnx.import_values import require_number
 
 PerAxis = Sequence[int] | None
 _FORMATS = {1: "NCW", 2: "NCHW", 3: "NCDHW"}

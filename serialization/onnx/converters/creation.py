@@ -16,7 +16,7 @@ from sdgraph.graph.variable import Variable
 from sdgraph.ops import random
 from sdgraph.serialization.onnx.converter_table import OneSize, SizeList, converts
 from sdgraph.serialization.onnx.file_reader import element_dtype
-from sdgraph.serialization.onnx.values import Value, require_number, require_supported
+from sdgraph.serialization.onnx.import_values import Value, require_number, require_supported
 
 
 def _dtype(element_type: int | None, default: DType) -> DType:

@@ -12,7 +12,7 @@ from sdgraph.graph.variable import Variable
 from sdgraph.ops import nn
 from sdgraph.serialization.onnx.converter_table import converts, option
 from sdgraph.serialization.onnx.file_reader import element_dtype
-from sdgraph.serialization.onnx.values import Value, require_supported
+from sdgraph.serialization.onnx.import_values import Value, require_supported
 
 _SAME_NAME = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log Log1p "

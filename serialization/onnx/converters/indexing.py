@@ -12,7 +12,7 @@ from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.ops.layout.slicing import slice_axis
 from sdgraph.serialization.onnx.converter_table import FIRST, Ints, OneSize, converts, option
-from sdgraph.serialization.onnx.values import Value
+from sdgraph.serialization.onnx.import_values import Value
 
 _UPDATES = {"none": "set", "add": "add", "max": "max", "min": "min"}
 

@@ -13,7 +13,7 @@ from sdgraph.graph.variable import Variable
 from sdgraph.ops import nn
 from sdgraph.ops.layout.slicing import slice_axis
 from sdgraph.serialization.onnx.converter_table import FIRST, Ints, SizeList, converts, option
-from sdgraph.serialization.onnx.values import UNBOUNDED, Value, require_number
+from sdgraph.serialization.onnx.import_values import UNBOUNDED, Value, require_number
 
 _PAD_MODES: dict[str, Any] = {mode: mode for mode in ("edge", "reflect", "wrap")}
 _BLOCK_ORDERS: dict[str, Any] = {order: order for order in ("DCR", "CRD")}

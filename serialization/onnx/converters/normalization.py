@@ -10,7 +10,7 @@ from sdgraph.ops import nn
 from sdgraph.serialization.onnx.converter_table import converts
 from sdgraph.serialization.onnx.converters.reductions import lp_norm
 from sdgraph.serialization.onnx.file_reader import element_dtype
-from sdgraph.serialization.onnx.values import Value, require_supported
+from sdgraph.serialization.onnx.import_values import Value, require_supported
 
 
 def _hardmax(x: Variable, axis: int) -> Variable:

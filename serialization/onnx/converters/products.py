@@ -5,7 +5,7 @@ from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.serialization.onnx.converter_table import converts
 from sdgraph.serialization.onnx.converters.attention import fuse_attention
-from sdgraph.serialization.onnx.values import Value
+from sdgraph.serialization.onnx.import_values import Value
 
 
 @converts("MatMul")

@@ -8,7 +8,7 @@ from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.serialization.onnx.converter_table import converts
 from sdgraph.serialization.onnx.file_reader import element_dtype
-from sdgraph.serialization.onnx.values import Value, holding_dtype, require_supported
+from sdgraph.serialization.onnx.import_values import Value, holding_dtype, require_supported
 
 _RANGES = {
     f"{sign}int{bits}": (0, 2**bits - 1) if sign else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)

@@ -20,7 +20,7 @@ from sdgraph.base.shapes import as_axes, size_of
 from sdgraph.graph.operands import cast
 from sdgraph.graph.variable import Variable
 from sdgraph.serialization.onnx.converter_table import Floats, SizeList, converts, option
-from sdgraph.serialization.onnx.values import UNBOUNDED, Value, require_number
+from sdgraph.serialization.onnx.import_values import UNBOUNDED, Value, require_number
 
 
 class _Axis(NamedTuple):

@@ -8,7 +8,12 @@ from sdgraph.graph.graph import Graph
 from sdgraph.graph.variable import Variable
 from sdgraph.serialization.onnx.converter_table import Int, converts
 from sdgraph.serialization.onnx.converters.layout import split_axis
-from sdgraph.serialization.onnx.values import MAX_KNOWN_SIZE, Value, ValueList, require_number
+from sdgraph.serialization.onnx.import_values import (
+    MAX_KNOWN_SIZE,
+    Value,
+    ValueList,
+    require_number,
+)
 
 
 @converts("SequenceEmpty", folds=False)

@@ -10,8 +10,8 @@ from sdgraph.graph.op import Gradients, Op, Variables
 from sdgraph.graph.variable import Variable
 from sdgraph.runtime.devices import Device
 from sdgraph.runtime.executor import run
-from sdgraph.testing.evaluation import build_on_placeholders, failing_as_assertion, reference_values
 from sdgraph.testing.finite_differences import typical_size
+from sdgraph.testing.harness import build_on_placeholders, failing_as_assertion, reference_values
 
 _ROWS, _STEP = 3, 1e-6
 

@@ -13,7 +13,7 @@ from sdgraph.ops.layout.joining import Concat
 from sdgraph.ops.layout.views import Permute, Reshape
 from sdgraph.ops.nn.window_config import WindowConfig
 from sdgraph.ops.products import Matmul
-from sdgraph.serialization.weights.dataflow import Step
+from sdgraph.serialization.weights.forward_pass import Step
 
 
 class Flat(NamedTuple):

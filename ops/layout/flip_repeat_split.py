@@ -29,7 +29,7 @@ from sdgraph.ops.layout.views import (
     reshape,
     with_size,
 )
-from sdgraph.ops.position_arrays import eye
+from sdgraph.ops.ranges_grids import eye
 
 __all__ = [
     "array_split",
